@@ -1,0 +1,1 @@
+"""Workloads, the load client, the engine model, reports and benchmarks."""

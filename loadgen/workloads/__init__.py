@@ -1,0 +1,1 @@
+"""Traffic, defined once for live and simulated runs."""

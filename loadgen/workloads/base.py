@@ -1,0 +1,45 @@
+"""A workload says what is sent and when, without any text, so that it can be simulated or made live."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(slots=True, frozen=True, eq=False)
+class Request:
+    """A prompt is a row of pieces. Two prompts share tokens for as long as their piece ids agree.
+
+    A piece id names content, not a position; a shorter piece is a prefix of a longer one with the same id.
+    """
+
+    piece_ids: NDArray[np.uint64]
+    piece_tokens: NDArray[np.int64]
+    output_tokens: int
+    time: float = 0.0
+    """Open loop: when it is sent, in seconds from the start. Closed loop: the pause before it."""
+    tenant: str = ""
+    session: str | None = None
+    streamed: bool = True
+    body: dict[str, Any] | None = None
+    """A recorded request with real text, which a live run sends as it is."""
+
+    @property
+    def prompt_tokens(self) -> int:
+        return int(self.piece_tokens.sum())
+
+
+class OpenLoop(Protocol):
+    def requests(self) -> Iterator[Request]:
+        """In time order, and the same on every call."""
+
+
+class ClosedLoop(Protocol):
+    @property
+    def duration(self) -> float:
+        """No request starts later than this, in seconds."""
+
+    def users(self) -> list[Iterator[Request]]:
+        """Each sends its next request `time` seconds after its last one ended. The same on every call."""

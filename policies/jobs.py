@@ -1,0 +1,81 @@
+"""A request on its way through a pool: a job, then a booking or a refusal."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from policies.index.view import Match, Placement
+from policies.keys import Prompt
+
+if TYPE_CHECKING:
+    from policies.target import Target
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """All that a router knows about a request before it runs."""
+
+    prompt: Prompt
+    arrived: float
+    streamed: bool = True
+    max_tokens: int | None = None
+    sequences: int = 1
+    """How many it decodes at once: `n`, times the prompts of a batch."""
+    extra_tokens: int = 0
+    """Prompt tokens beyond `prompt`: the rest of a batch."""
+    body_bytes: int = 0
+    tenant: str = ""
+    priority: int = 0
+    """Lower goes first, as in vLLM."""
+    max_hold: float | None = None
+    """The client's own limit on waiting, in seconds."""
+    session: str | None = None
+    adapter: str | None = None
+    avoid: frozenset["Target"] = frozenset()
+    """Targets that have failed this request."""
+    pinned: "Target | None" = None
+    """The only target that can serve it."""
+    waiter: Any = None
+    """The driver's own handle on the request; policies never read it."""
+
+
+@dataclass(slots=True, eq=False)
+class Booking:
+    job: Job
+    target: "Target"
+    match: Match
+    placement: Placement
+    sent: float
+    first_output: float | None = None
+    output_tokens: int = 0
+    """Streamed so far, kept up by the driver. A non-streamed reply shows none until it ends."""
+    cached_tokens: int | None = None
+    """As the replica reported it, if it did. The driver sets it before release."""
+
+    @property
+    def new_tokens(self) -> int:
+        return self.job.prompt.length - self.match.cached + self.job.extra_tokens
+
+
+class Reason(Enum):
+    NO_TARGET = "no_target"
+    OVERLOADED = "overloaded"
+    QUEUE_FULL = "queue_full"
+
+
+@dataclass(slots=True)
+class Refusal:
+    job: Job
+    reason: Reason
+    retry_after: float = 1.0
+
+
+Decision: TypeAlias = Booking | Refusal
+
+
+class Outcome(Enum):
+    SERVED = "served"
+    ABANDONED = "abandoned"  # the client left
+    REJECTED = "rejected"  # a 4xx: nothing ran, and nobody is to blame
+    BUSY = "busy"  # 429 or 503
+    FAILED = "failed"

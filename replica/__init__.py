@@ -1,0 +1,1 @@
+"""What runs beside an engine: launching it, reading its events and publishing them."""

@@ -1,0 +1,200 @@
+"""Fills a pydantic model from flags, then `KVROUTE_*` variables, then a YAML file, in that rank."""
+
+import argparse
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import UnionType
+from typing import Annotated, Any, ClassVar, Literal, NoReturn, TypeVar, Union, get_args, get_origin
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from replica.command.errors import UsageError, suggest
+
+
+class Options(BaseModel):
+    """Each field is a flag. Its `description` is the help, and its `title` the placeholder."""
+
+    model_config = ConfigDict(
+        extra="forbid", defer_build=True, coerce_numbers_to_str=True, allow_inf_nan=False
+    )
+
+    positional: ClassVar[tuple[str, ...]] = ()
+    """Fields given without a flag."""
+    passed_on: ClassVar[str | None] = None
+    """The list field that takes everything after `--`."""
+    other_names: ClassVar[dict[str, tuple[str, ...]]] = {}
+    """Further flags for a field."""
+    configurable: ClassVar[bool] = False
+    """Whether variables and `--config FILE` apply as well."""
+
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse(model: type[OptionsT], argv: Sequence[str], prog: str) -> OptionsT:
+    given = _from_flags(model, list(argv), prog)
+    sources = [
+        (name, value, name.upper() if name in model.positional else flag(name))
+        for name, value in given.items()
+    ]
+    if model.configurable:
+        path = given.get("config") or os.environ.get("KVROUTE_CONFIG")
+        sources = [*(_from_file(model, Path(path)) if path else ()), *_from_environment(model), *sources]
+    values = {name: value for name, value, _ in sources if name != "config"}
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        raise UsageError(describe(error.errors()[0], model, {name: at for name, _, at in sources})) from None
+
+
+def read_yaml(path: Path) -> dict[Any, Any]:
+    try:
+        document = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{path}{line}: {error.problem}") from None
+    except yaml.YAMLError:
+        raise UsageError(f"{path} is not UTF-8 text") from None
+    if document is not None and not isinstance(document, dict):
+        raise UsageError(f"{path} should hold `key: value` lines")
+    return document or {}
+
+
+def describe(error: ErrorDetails, model: type[BaseModel], origins: dict[str, str]) -> str:
+    """One line about a validation error. `origins` says where each top-level value came from."""
+    message = error["msg"].removeprefix("Value error, ")
+    if not error["loc"]:
+        return message
+    name, *inner = error["loc"]
+    where = origins.get(str(name), flag(str(name))) + "".join(
+        f".{part}" for part in inner if isinstance(part, str)
+    )
+    if error["type"] == "missing":
+        return f"{where} is required"
+    if error["type"] == "extra_forbidden":
+        return f"{where} is not a setting{suggest(str(error['loc'][-1]), _keys_beside(model, error['loc']))}"
+    if error["type"] == "literal_error":
+        choices = re.findall(r"'([^']*)'", error["ctx"]["expected"])
+        return f"{where}: {error['input']!r} is not one of {', '.join(choices)}{suggest(str(error['input']), choices)}"
+    return f"{where}: {message[0].lower()}{message[1:]}"
+
+
+def _keys_beside(model: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
+    for part in location[:-1]:
+        if part in model.model_fields:
+            inner = _types(model.model_fields[str(part)].annotation, deep=True)
+            model = next((t for t in inner if isinstance(t, type) and issubclass(t, BaseModel)), model)
+    return list(model.model_fields)
+
+
+def _types(annotation: Any, *, deep: bool = False) -> Iterator[Any]:
+    """The alternatives in an annotation and, if `deep`, what they contain."""
+    origin = get_origin(annotation)
+    if origin in (Union, UnionType, Annotated) or (deep and origin in (list, dict)):
+        for argument in get_args(annotation):
+            yield from _types(argument, deep=deep)
+    else:
+        yield annotation
+
+
+def _is_list(field: FieldInfo) -> bool:
+    return any(get_origin(t) is list for t in _types(field.annotation))
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+def _from_flags(model: type[Options], argv: list[str], prog: str) -> dict[str, Any]:
+    passed_on = {}
+    if model.passed_on and "--" in argv:
+        split = argv.index("--")
+        argv, passed_on = argv[:split], {model.passed_on: argv[split + 1 :]}
+    parser = _Parser(prog, description=model.__doc__, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    if model.configurable:
+        parser.add_argument("--config", metavar="FILE", help="a YAML file of these settings")
+    _add_fields(parser, model)
+    given, unknown = parser.parse_known_args(argv)
+    if wrong := next((word.partition("=")[0] for word in unknown if word.startswith("-")), None):
+        flags = [
+            flag(name) for name in model.model_fields if name not in (*model.positional, model.passed_on)
+        ]
+        raise UsageError(
+            f"{wrong} is not a flag{suggest(wrong, [*flags, '--config'][: len(flags) + model.configurable])}"
+        )
+    if unknown:
+        raise UsageError(f"unexpected argument {unknown[0]!r}")
+    return vars(given) | passed_on
+
+
+def _add_fields(parser: argparse.ArgumentParser, model: type[Options]) -> None:
+    """Fields are listed under the title of the base class that declares them."""
+    sections: dict[str | None, Any] = {None: parser}
+    for name, field in model.model_fields.items():
+        if name == model.passed_on:
+            parser.epilog = f"After --: {field.description}"
+            continue
+        owner = next(base for base in reversed(model.__mro__) if name in getattr(base, "model_fields", ()))
+        title = owner.model_config.get("title")  # type: ignore[attr-defined]
+        if title not in sections:
+            sections[title] = parser.add_argument_group(title)
+        metavar, text = field.title or name.rpartition("_")[2].upper(), _help(field)
+        names = (flag(name), *model.other_names.get(name, ()))
+        if name in model.positional:
+            count = "*" if _is_list(field) else None if field.is_required() else "?"
+            sections[title].add_argument(name, nargs=count, metavar=metavar, help=text)
+        elif bool in _types(field.annotation):
+            action = "store_true" if field.default is False else argparse.BooleanOptionalAction
+            sections[title].add_argument(*names, dest=name, action=action, help=text)
+        elif _is_list(field):
+            sections[title].add_argument(
+                *names, dest=name, nargs="*", action="extend", metavar=metavar, help=text
+            )
+        else:
+            sections[title].add_argument(*names, dest=name, metavar=metavar, help=text)
+
+
+def _help(field: FieldInfo) -> str:
+    if field.description is None:
+        return argparse.SUPPRESS
+    text = field.description
+    if choices := [c for t in _types(field.annotation) if get_origin(t) is Literal for c in get_args(t)]:
+        text += f": {', '.join(choices)}"
+    if type(field.default) in (str, int, float) and field.default != "":
+        text += (
+            f" (default {field.default:g})"
+            if isinstance(field.default, float)
+            else f" (default {field.default})"
+        )
+    return text.replace("%", "%%")
+
+
+def _from_environment(model: type[Options]) -> Iterator[tuple[str, Any, str]]:
+    for name, field in model.model_fields.items():
+        variable = f"KVROUTE_{name.upper()}"
+        if value := os.environ.get(variable):
+            yield name, value.split() if _is_list(field) else value, variable
+
+
+def _from_file(model: type[Options], path: Path) -> Iterator[tuple[str, Any, str]]:
+    for key, value in read_yaml(path).items():
+        name = str(key).replace("-", "_")
+        field = model.model_fields.get(name)
+        if field is None:
+            raise UsageError(f"{path}: {key} is not a setting{suggest(name, model.model_fields)}")
+        if isinstance(value, str) and _is_list(field):
+            value = value.split()
+        if value is not None:
+            yield name, value, f"{path}: {key}"

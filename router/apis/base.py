@@ -1,0 +1,46 @@
+"""What the proxy needs to know about an API."""
+
+from abc import ABC, abstractmethod
+from enum import Enum
+from typing import NamedTuple
+
+
+class Signal(Enum):
+    """What one server-sent event, or a whole non-streamed 200 reply, means."""
+
+    QUIET = "quiet"  # says nothing of the engine's work: a comment, `response.created`
+    OUTPUT = "output"
+    END = "end"  # the reply is whole, or its stream is over
+    REJECTED = "rejected"  # an error that is the request's own; it passes through
+    FAILED = "failed"  # the engine died or aborted, however much it looks like success
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int | None
+    """All of them, cached or not."""
+    cached_tokens: int | None
+    output_tokens: int | None
+
+
+class Api(ABC):
+    name: str
+
+    @abstractmethod
+    def is_plain(self, events: bytes) -> bool:
+        """Whether these whole events are surely only output, with no usage. Runs on every chunk."""
+
+    @abstractmethod
+    def read_event(self, event: bytes) -> tuple[Signal, Usage | None]:
+        """Never raises: what it cannot read is OUTPUT."""
+
+    @abstractmethod
+    def read_reply(self, body: bytes) -> tuple[Signal, Usage | None]:
+        """END or FAILED. Never raises."""
+
+    @abstractmethod
+    def error_body(self, status: int, message: str) -> bytes:
+        """One of the router's own errors, in this API's shape."""
+
+    @abstractmethod
+    def error_event(self, status: int, message: str) -> bytes:
+        """The events that end a broken stream, so that the official client raises."""

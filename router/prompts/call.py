@@ -1,0 +1,46 @@
+"""What reading a request body yields."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Salting(NamedTuple):
+    """How to keep a tenant's cache apart: an HMAC of its group and the client's salt."""
+
+    secret: bytes
+    group: str
+
+
+class UnsafeBodyError(Exception):
+    """The body needs an edit (a tenant's salt) that we cannot be sure to make. The client gets `status`."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(status, message)
+        self.status = status
+        self.message = message
+
+
+@dataclass(slots=True)
+class Call:
+    """The defaults describe a body that we could not read, which is served all the same."""
+
+    body: list[bytes]
+    """What to send on, in pieces: the client's bytes unless `edited`."""
+    edited: bool = False
+    """An edited body is plain JSON, with no content encoding."""
+    model: str | None = None
+    streamed: bool = False
+    max_tokens: int | None = None
+    sequences: int = 1
+    priority: int | None = None
+    salt: str | None = None
+    """As the engine will see it."""
+    session: str | None = None
+    previous_response: str | None = None
+    tokens: bytes = b""
+    """Packed as `policies.keys` wants them; of a batch, the first prompt."""
+    exact_length: int = 0
+    """How many lead as the engine's own: all, those before the first image, or none for text."""
+    text: bool = False
+    """`tokens` is the prompt's text, for want of a tokenizer or of time."""
+    extra_tokens: int = 0
