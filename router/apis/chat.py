@@ -1,0 +1,7 @@
+"""OpenAI's chat completions."""
+
+from router.apis.openai import OpenAiStyle
+
+
+class Chat(OpenAiStyle):
+    name = "chat"

@@ -1,0 +1,7 @@
+"""OpenAI's completions."""
+
+from router.apis.openai import OpenAiStyle
+
+
+class Completions(OpenAiStyle):
+    name = "completions"

@@ -1,0 +1,23 @@
+"""Server-sent events, as far as the APIs need them."""
+
+from typing import TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+
+def data_of(event: bytes) -> bytes:
+    """The event's data lines, joined. Empty for a comment or a ping."""
+    return b"\n".join([line[5:] for line in event.splitlines() if line.startswith(b"data:")]).strip()
+
+
+def parse(decoder: "msgspec.json.Decoder[T]", data: bytes) -> T | None:
+    try:
+        return decoder.decode(data)
+    except (ValueError, RecursionError):
+        return None
+
+
+def named_event(name: str, data: bytes) -> bytes:
+    return b"event: %s\ndata: %s\n\n" % (name.encode(), data)
