@@ -1,0 +1,194 @@
+"""The router's settings: flags, `KVROUTE_*` variables and the YAML file all fill this one model."""
+
+import ipaddress
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    FilePath,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    model_validator,
+)
+
+from replica.command.errors import suggest
+from replica.command.logs import LogOptions
+from replica.command.options import Options
+from replica.command.urls import ServerUrl, server_url
+
+
+def _policy(name: str) -> str:
+    from policies.rules import POLICIES
+
+    if name not in POLICIES:
+        raise ValueError(f"{name!r} is not a policy{suggest(name, POLICIES)}")
+    return name
+
+
+def _endpoints(text: str) -> str:
+    url, _, endpoints = text.partition("=")
+    if not all(endpoint.startswith(("tcp://", "ipc://")) for endpoint in endpoints.split(",")):
+        raise ValueError(f"{text!r} should read like http://10.0.0.5:8000=tcp://10.0.0.5:5557")
+    return f"{server_url(url)}={endpoints}"
+
+
+def _redis_url(url: SecretStr) -> SecretStr:
+    if not url.get_secret_value().startswith(("redis://", "rediss://", "unix://")):
+        raise ValueError("it should start with redis://, rediss:// or unix://")
+    return url
+
+
+def _header_text(secret: SecretStr) -> SecretStr:
+    text = secret.get_secret_value().strip()
+    if not (text and text.isascii() and text.isprintable()):
+        raise ValueError("a key is one line of printable ASCII")
+    return SecretStr(text)
+
+
+def _path(path: str) -> str:
+    if not (path.startswith("/") and path.isascii() and path.isprintable() and " " not in path):
+        raise ValueError(f"{path!r} should be a path such as /health")
+    return path
+
+
+Port = Annotated[int, Field(ge=0, le=65535)]
+Key = Annotated[SecretStr, AfterValidator(_header_text)]
+Endpoints = Annotated[str, AfterValidator(_endpoints)]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)]
+
+
+class Listening(Options, title="listening"):
+    host: str = Field("127.0.0.1", description="address for clients")
+    port: Port = Field(30000, description="port for clients")
+    admin_host: str = Field("127.0.0.1", description="address for metrics, the dashboard and admin calls")
+    admin_port: Port = Field(29000, description="their port")
+    tls_cert_path: FilePath | None = Field(None, description="serve clients over TLS with this PEM chain")
+    tls_key_path: FilePath | None = Field(None, description="its private key, if in a file of its own")
+    cors_allowed_origins: list[str] = Field(
+        [], title="ORIGIN", description="answer CORS here, for these origins (default: as the replicas do)"
+    )
+    request_id_headers: list[str] = Field(
+        ["x-request-id"], title="NAME", description="headers that carry a client's request id"
+    )
+    access_log: bool = Field(False, description="log every request, not only those that fail")
+    # A supervisor keeps the sockets open across restarts, and learns when we accept on them.
+    listen_fd: int | None = None
+    admin_fd: int | None = None
+    ready_fd: int | None = None
+
+
+class Replicas(Options, title="replicas"):
+    worker_urls: list[ServerUrl] = Field([], title="URL", description="the replicas")
+    worker_api_key: Key | None = Field(
+        None, description="key for the replicas (default: the first --api-key)"
+    )
+    worker_ca_path: FilePath | None = Field(None, description="trust this PEM file for https replicas")
+    kv_event_source: list[Endpoints] = Field(
+        [], title="URL=ENDPOINT", description="a replica's event socket, where it does not name it itself"
+    )
+    kv_event_replay_source: list[Endpoints] = Field([], title="URL=ENDPOINT", description="its replay socket")
+    redis_url: Annotated[SecretStr, AfterValidator(_redis_url)] | None = Field(
+        None, description="read the replicas' events, and share load with other routers, through Redis"
+    )
+    redis_password: SecretStr | None = Field(None, description="its password, if not in the URL")
+
+
+class Routing(Options, title="routing"):
+    policy: Annotated[str, AfterValidator(_policy)] = Field(
+        "cache_aware", description="also round_robin, random, least_load, power_of_two, consistent_hash"
+    )
+    max_hold_secs: NonNegativeFloat = Field(45, description="longest wait in the router; 0 never holds")
+    ttft_target_secs: PositiveFloat | None = Field(
+        None, description="time to first token to aim for (default: from the replicas' speed)"
+    )
+    tpot_target_secs: PositiveFloat | None = Field(None, description="likewise, time per output token")
+    queue_size: NonNegativeInt = Field(10_000, description="most requests held for one model")
+
+
+class Tokens(Options, title="tokens"):
+    tokenizer: list[str] = Field(
+        [],
+        title="[MODEL=]SOURCE",
+        description="hub name or folder of the tokenizer, or `none` (default: what the replica names)",
+    )
+    chat_template: str | None = Field(None, title="FILE", description="as given to vLLM")
+    chat_template_content_format: Literal["auto", "string", "openai"] = Field(
+        "auto", description="as given to vLLM"
+    )
+    default_chat_template_kwargs: JsonObject = Field({}, title="JSON", description="as given to vLLM")
+    tokenize_timeout_secs: PositiveFloat = Field(2, description="past this, a prompt is matched by its text")
+
+
+class Faults(Options, title="faults"):
+    health_check_endpoint: Annotated[str, AfterValidator(_path)] = Field(
+        "/health", title="PATH", description="what to probe"
+    )
+    health_check_interval_secs: PositiveFloat = Field(1, description="between probes")
+    health_check_timeout_secs: PositiveFloat = Field(2, description="for one probe")
+    retry_max_retries: NonNegativeInt = Field(5, title="N", description="further tries for one request")
+    disable_retries: bool = Field(False, description="the same as --retry-max-retries 0")
+    pool_idle_timeout_secs: PositiveFloat = Field(2, description="reuse a replica's connection for this long")
+    request_timeout_secs: PositiveFloat = Field(3600, description="give up on a reply silent for this long")
+    shutdown_delay_secs: NonNegativeFloat = Field(0, description="on SIGTERM, go on accepting for this long")
+    shutdown_grace_period_secs: NonNegativeFloat = Field(
+        180, description="then let requests finish for this long"
+    )
+
+
+class Access(Options, title="access"):
+    api_key: list[Key] = Field([], description="keys that clients must present")
+    tenants_file: Path | None = Field(None, description="YAML of tenants and their keys; reread on change")
+    salt_secret: SecretStr | None = Field(
+        None, description="keeps tenants' caches apart; the same on all routers"
+    )
+    admin_key: Key | None = Field(None, description="key for the admin port; needed off loopback")
+
+
+class Limits(Options, title="limits"):
+    max_payload_size: ByteSize = Field(ByteSize(128 << 20), description="largest body (default 128MiB)")
+    max_buffered_size: ByteSize = Field(ByteSize(1 << 30), description="all bodies in memory (default 1GiB)")
+    max_connections: PositiveInt = Field(50_000, title="N", description="open client connections")
+    client_timeout_secs: PositiveFloat = Field(60, description="drop a client that stalls sending or reading")
+
+
+class Settings(LogOptions, Limits, Access, Faults, Tokens, Routing, Replicas, Listening):
+    """Route OpenAI- and Anthropic-style requests to the vLLM replica that has their prefix cached."""
+
+    configurable = True
+    other_names = {  # noqa: RUF012
+        "admin_host": ("--prometheus-host",),
+        "admin_port": ("--prometheus-port",),
+        "tokenizer": ("--tokenizer-path",),
+    }
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.tls_key_path and not self.tls_cert_path:
+            raise ValueError("--tls-key-path needs --tls-cert-path")
+        if self.max_payload_size > self.max_buffered_size:
+            self.max_payload_size = self.max_buffered_size
+        return self
+
+    @property
+    def admin_is_local(self) -> bool:
+        return is_loopback(self.admin_host)
+
+    @property
+    def replica_key(self) -> str | None:
+        key = self.worker_api_key or next(iter(self.api_key), None)
+        return key.get_secret_value() if key else None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
