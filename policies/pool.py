@@ -2,25 +2,18 @@
 
 Choosing and booking are one step, and `release` is the only way out of a booking. A call that
 returns decisions may decide other held jobs too. The driver calls `poll` after `first_output`,
-`release`, `observe` or a change of targets while `held` is not 0, and at `wake_at`.
+`release`, `observe`, `hear` or a change of targets while `held` is not 0, and at `wake_at`.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from policies.jobs import Booking, Decision, Job, Outcome, Reason, Refusal
+from policies.fleet import Fleet
+from policies.jobs import Booking, Decision, Job, Outcome
+from policies.rules import POLICIES
 from policies.target import Gauges, Target
+from policies.tuning import Tuning
 
-
-@dataclass(slots=True)
-class Tuning:
-    """The operator's settings. The pool reads them as it goes, so they can change live."""
-
-    max_hold_secs: float = 45.0
-    ttft_target_secs: float | None = None
-    tpot_target_secs: float | None = None
-    queue_size: int = 10_000
-    queue_bytes: int = 1 << 30
+__all__ = ["Explanation", "Pool", "Tuning"]
 
 
 class Explanation(NamedTuple):
@@ -31,51 +24,66 @@ class Explanation(NamedTuple):
 
 class Pool:
     def __init__(self, policy: str = "cache_aware", tuning: Tuning | None = None, seed: int = 0) -> None:
-        self.targets: list[Target] = []
-        self.held = 0
-        self.wake_at: float | None = None
+        self.tuning = tuning or Tuning()
+        self._fleet = Fleet(self.tuning, seed)
+        self._policy = POLICIES[policy].load()(self._fleet)
+        self.targets = self._fleet.targets
+
+    @property
+    def held(self) -> int:
+        return self._policy.held
+
+    @property
+    def wake_at(self) -> float | None:
+        return self._policy.wake_at
 
     def add(self, target: Target, now: float) -> None:
-        self.targets.append(target)
+        self._fleet.add(target)
 
     def remove(self, target: Target) -> None:
         """Its bookings are still released as usual."""
-        self.targets.remove(target)
+        self._fleet.remove(target)
+        self._policy.removed(target)
 
     def submit(self, job: Job, now: float) -> list[Decision]:
         """A retry submits the same job again, with `avoid` grown."""
-        target = self.explain(job, now).choice
-        if target is None:
-            return [Refusal(job, Reason.NO_TARGET)]
-        booking = Booking(
-            job, target, target.cache.match(job.prompt), target.cache.place(job.prompt, now), now
-        )
-        target.bookings[booking] = None
-        return [booking]
+        return self._policy.submit(job, now)
 
     def poll(self, now: float) -> list[Decision]:
-        return []
+        return self._policy.poll(now)
 
     def withdraw(self, job: Job) -> None:
         """Its client left while it was held."""
+        self._policy.withdraw(job)
 
     def first_output(self, booking: Booking, now: float) -> None:
-        booking.first_output = now
-        booking.target.cache.prefilled(booking.placement, now)
+        if booking.first_output is None and booking in booking.target.bookings:
+            booking.target.prefilled(booking, now)
+            self._policy.prefilled(booking, now)
 
     def release(self, booking: Booking, outcome: Outcome, now: float) -> None:
-        del booking.target.bookings[booking]
-        booking.target.cache.release(booking.placement, now, computed=outcome is Outcome.SERVED)
+        """Releasing a booking again does nothing."""
+        if booking in booking.target.bookings:
+            booking.target.finish(booking, outcome, now)
+            self._policy.released(booking, outcome, now)
 
     def observe(self, target: Target, gauges: Gauges, now: float) -> None:
         """Take a scrape of the target's metrics; the proxy makes about one a second."""
+        target.gauges = gauges
 
     def explain(self, job: Job, now: float) -> Explanation:
         """Where the job would go now. Changes nothing."""
-        able = [t for t in self.targets if t.available and t not in job.avoid and job.pinned in (None, t)]
-        terms = {t: {"cached_tokens": float(t.cache.match(job.prompt).cached), "cost": 0.0} for t in able}
-        choice = min(able, key=lambda t: (-terms[t]["cached_tokens"], len(t.bookings)), default=None)
-        return Explanation(choice, terms)
+        targets = self._fleet.candidates(job)
+        terms = {
+            target: {"cached_tokens": float(target.cache.match(job.prompt).cached)}
+            | self._policy.terms(job, target, now)
+            for target in targets
+        }
+        return Explanation(self._policy.choose(job, targets, now) if targets else None, terms)
+
+    def status(self, now: float) -> dict[str, float]:
+        """The policy's state, for an operator."""
+        return self._policy.status(now)
 
     def prefill_seconds(self, target: Target, tokens: int, cached: int = 0) -> float:
         """The learned time to compute `tokens` new tokens after `cached` ones on an idle target."""

@@ -1,0 +1,1 @@
+"""`cache_aware`: the policy that decides where and when each job runs."""
