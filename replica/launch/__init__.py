@@ -1,0 +1,1 @@
+"""Starting vLLM: its command line, its devices, and keeping it running."""

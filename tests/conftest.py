@@ -1,0 +1,47 @@
+"""Fixtures for every test. Helpers that are not fixtures are in tests/support."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support import ports
+from tests.support.redis_server import RedisServer
+from tests.support.vllm import TOOL_FLAGS, run_vllm, running_replicas
+
+
+@pytest.fixture
+def free_port():
+    """For more than one, call `tests.support.ports.free_port`."""
+    return ports.free_port()
+
+
+@pytest.fixture
+def redis_server():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url(redis_server):
+    """A real, empty Redis of this test's own."""
+    return redis_server.url
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of public traces, templates and captures that are too large to keep here."""
+    if not (folder := os.environ.get("KVROUTE_TEST_DATA")):
+        pytest.skip("KVROUTE_TEST_DATA is not set")
+    assert Path(folder).is_dir(), f"KVROUTE_TEST_DATA names {folder}, which is not a folder"
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def vllm_pair():
+    """Two real replicas for the whole run. Their caches are never cold, so tests use unique prompts."""
+    if running := running_replicas():
+        yield running
+    else:
+        with run_vllm(*TOOL_FLAGS, count=2) as started:
+            yield started
