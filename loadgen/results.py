@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+REFUSED = "refused"
+
 
 @dataclass(slots=True)
 class Result:

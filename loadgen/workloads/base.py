@@ -1,8 +1,8 @@
 """A workload says what is sent and when, without any text, so that it can be simulated or made live."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,15 +31,37 @@ class Request:
         return int(self.piece_tokens.sum())
 
 
+@runtime_checkable
 class OpenLoop(Protocol):
     def requests(self) -> Iterator[Request]:
         """In time order, and the same on every call."""
 
 
+@runtime_checkable
 class ClosedLoop(Protocol):
     @property
     def duration(self) -> float:
-        """No request starts later than this, in seconds."""
+        """No request starts later than this, in seconds. Infinite if the users stop by themselves."""
 
     def users(self) -> list[Iterator[Request]]:
         """Each sends its next request `time` seconds after its last one ended. The same on every call."""
+
+
+Workload: TypeAlias = OpenLoop | ClosedLoop
+
+
+class Traffic(NamedTuple):
+    """A workload with its load left open, so that it can be played at many loads but parsed once."""
+
+    name: str
+    closed: bool
+    load: float
+    """The one asked for, or else its own: users if `closed`, or requests per second."""
+    build: Callable[[float], Workload]
+
+    @property
+    def unit(self) -> str:
+        return "users" if self.closed else "requests/s"
+
+    def at(self, load: float | None = None) -> Workload:
+        return self.build(self.load if load is None else load)
