@@ -23,15 +23,22 @@ def load_weights(model: str, revision: str | None) -> dict[str, torch.Tensor]:
 
 
 class _Linear:
+    """Decoding is bound by reading weights, so each is stored in the order that its product reads."""
+
     def __init__(self, weight: torch.Tensor) -> None:
-        # Otherwise oneDNN rearranges a bfloat16 weight on every call.
-        self._packed = weight.dtype == torch.bfloat16 and torch.backends.mkldnn.is_available()
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, None) if self._packed else weight
+        self._packed = (
+            weight.dtype == torch.bfloat16
+            and torch.backends.mkldnn.is_available()
+            and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        )
+        self._weight = (
+            torch.ops.mkldnn._reorder_linear_weight(weight) if self._packed else weight.T.contiguous()
+        )
 
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
         if self._packed:
             return torch.ops.mkldnn._linear_pointwise(rows, self._weight, None, "none", [], "")
-        return functional.linear(rows, self._weight)
+        return rows @ self._weight
 
 
 class _Layer(NamedTuple):

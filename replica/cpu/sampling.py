@@ -66,7 +66,7 @@ def _draw(chances: torch.Tensor, sequence: Sequence) -> int:
 def logprobs(
     logits: torch.Tensor, chosen: list[int], count: int
 ) -> tuple[NDArray[np.int32], NDArray[np.float32], NDArray[np.int32]]:
-    """For each row: the chosen token and then the `count` likeliest, their log probabilities, and its rank."""
+    """For each row: the chosen token, then the `count` likeliest, their log probabilities, and its rank."""
     scores = logits.log_softmax(1)
     tokens = torch.cat([torch.tensor(chosen)[:, None], scores.topk(count).indices], 1)
     values = scores.gather(1, tokens)
