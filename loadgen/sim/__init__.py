@@ -1,0 +1,1 @@
+"""Runs the shipped policies against modelled engines, in simulated time."""
