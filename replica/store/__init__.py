@@ -1,0 +1,1 @@
+"""What kvroute keeps in Redis: the format, and its writer and reader."""

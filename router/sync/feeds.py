@@ -1,0 +1,92 @@
+"""Keeps each target's cache view up to date: from Redis if a publisher is there, else from the engine."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any
+
+from policies.target import Target
+from replica.events.sources import EventSource
+from replica.store.connection import connect
+from router.sync.feed import Feed, FeedStatus
+
+if TYPE_CHECKING:
+    from redis.asyncio import Redis
+
+    from router.sync.follower import Follower
+
+__all__ = ["FeedStatus", "Feeds"]
+
+
+class Feeds:
+    """No call waits for Redis or for an engine, except `caught_up`."""
+
+    def __init__(self, redis_url: str | None, redis_password: str | None = None) -> None:
+        self.redis: Redis | None = None
+        self._feeds: dict[Target, Feed] = {}
+        self._follower: Follower | None = None
+        self._tasks: set[asyncio.Task[Any]] = set()
+        if redis_url:
+            from router.sync import follower
+
+            self.redis = connect(redis_url, redis_password)
+            self._follower = follower.Follower(self.redis, self._feeds.values())
+
+    @property
+    def redis_up(self) -> bool:
+        return self._follower is not None and self._follower.outage.up
+
+    async def start(self) -> None:
+        if self._follower:
+            self._tasks.update(self._follower.start())
+
+    async def close(self) -> None:
+        for target in list(self._feeds):
+            self.detach(target)
+        await cancel(self._tasks)
+        if self.redis:
+            await self.redis.aclose()
+
+    def attach(self, target: Target, source: EventSource | None) -> None:
+        """Call once the engine is up. Attaching a target again replaces its source."""
+        if old := self._feeds.get(target):
+            if old.source == source:
+                return
+            old.lose()
+            self.detach(target)
+        feed = self._feeds[target] = Feed(target, source)
+        if self._follower:
+            self._follower.attached(feed)
+        else:
+            feed.subscribe()
+
+    def detach(self, target: Target) -> None:
+        """Nothing reaches its cache after this call."""
+        feed = self._feeds.pop(target, None)
+        if feed and (task := feed.close()):
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        if feed and self._follower:
+            self._follower.detached(feed)
+
+    def resync(self, target: Target) -> None:
+        """Load its whole index again."""
+        if feed := self._feeds.get(target):
+            feed.resync()
+            if self._follower:
+                self._follower.poll_now()
+
+    async def caught_up(self, target: Target) -> None:
+        """Returns once its first snapshot or replay is applied, or known to be absent."""
+        if feed := self._feeds.get(target):
+            await feed.caught_up.wait()
+
+    def status(self, target: Target) -> FeedStatus:
+        feed = self._feeds.get(target)
+        return feed.status if feed else FeedStatus()
+
+
+async def cancel(tasks: set[asyncio.Task[Any]]) -> None:
+    """Until they have ended: a cancellation that meets a timeout inside the Redis client can be lost."""
+    while running := [task for task in tasks if not task.done()]:
+        for task in running:
+            task.cancel()
+        await asyncio.wait(running, timeout=0.1)
