@@ -4,10 +4,13 @@ from array import array
 from typing import Protocol, TypeAlias
 
 import msgspec
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
+
+from policies.index.recent import Recent
 
 KEY_VERSION = 1
 TOKEN_BYTES = 4
+SPAN_BLOCKS = 128
 
 Keys: TypeAlias = "array[int]"
 """Unsigned 64-bit keys, one for each whole block. A key stands for its block and all before it."""
@@ -18,11 +21,37 @@ def root_key(adapter: str | None = None, salt: str | None = None, *, text: bool 
     return xxh3_64_intdigest(msgspec.msgpack.encode((KEY_VERSION, adapter, salt, text)))
 
 
-def chain(parent: int, tokens: bytes | memoryview, block_size: int) -> Keys:
-    """The keys of the whole blocks in `tokens`, which are packed as unsigned 32-bit little-endian."""
+def chain(parent: int, tokens: bytes | memoryview, block_size: int, lookahead: int = 0) -> Keys:
+    """The keys of the whole blocks in `tokens`, which are packed as unsigned 32-bit little-endian.
+
+    Under speculative decoding a block also depends on the `lookahead` tokens after it, and has no key
+    until they exist.
+    """
     step = block_size * TOKEN_BYTES
-    ends = range(step, len(tokens) + 1, step)
-    return array("Q", [parent := xxh3_64_intdigest(tokens[end - step : end], parent) for end in ends])
+    width = step + lookahead * TOKEN_BYTES
+    starts = range(0, len(tokens) - width + 1, step)
+    return array("Q", [parent := xxh3_64_intdigest(tokens[at : at + width], parent) for at in starts])
+
+
+_spans: Recent[int, bytes] = Recent(8192)
+"""Packed keys by a digest of (parent, a span's tokens): at most 20 MB, for two million blocks."""
+
+
+def _chain_by_spans(parent: int, tokens: bytes, block_size: int, lookahead: int) -> Keys:
+    """`chain`, with one hash for each span that an earlier prompt had too."""
+    step = SPAN_BLOCKS * block_size * TOKEN_BYTES
+    width = step + lookahead * TOKEN_BYTES
+    keys = array("Q")
+    view = memoryview(tokens)
+    at = 0
+    while at + width <= len(tokens):
+        digest = xxh3_128_intdigest(view[at : at + width], parent)
+        span = _spans.get(digest) or chain(parent, tokens[at : at + width], block_size, lookahead).tobytes()
+        _spans.put(digest, span)
+        keys.frombytes(span)
+        parent = keys[-1]
+        at += step
+    return keys + chain(parent, tokens[at:], block_size, lookahead)
 
 
 class Prompt(Protocol):
@@ -49,10 +78,12 @@ class TokenPrompt:
         self.root = root
         self.length = len(tokens) // TOKEN_BYTES
         self.exact_length = exact_length
-        self._keys: dict[int, Keys] = {}
+        self._keys: dict[int | tuple[int, int], Keys] = {}
 
-    def keys(self, block_size: int) -> Keys:
-        keys = self._keys.get(block_size)
+    def keys(self, block_size: int, lookahead: int = 0) -> Keys:
+        cut = (block_size, lookahead) if lookahead else block_size
+        keys = self._keys.get(cut)
         if keys is None:
-            keys = self._keys[block_size] = chain(self.root, self.tokens, block_size)
+            make = chain if self.length < SPAN_BLOCKS * block_size else _chain_by_spans
+            keys = self._keys[cut] = make(self.root, self.tokens, block_size, lookahead)
         return keys

@@ -31,6 +31,8 @@ class Layout(NamedTuple):
 
     block_size: int
     groups: dict[int, Group]
+    lookahead: int = 0
+    """Tokens after a block that its key also covers, under speculative decoding."""
 
 
 class Change(NamedTuple):

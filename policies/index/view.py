@@ -1,10 +1,28 @@
-"""One target's cache as the router sees it: exact from events, approximate from its own placements."""
+"""One target's cache as the router sees it: exact from events, approximate from its own placements.
 
+Events answer for every prompt that they can. A placement answers for its prompt:
+- while it is in flight, and after that until its events come, for `GRACE_SECS` at most;
+- past `exact_length`, where our tokens are not the engine's;
+- while events are absent, incomplete or in doubt, unless they announced that very prompt.
+"""
+
+from array import array
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from policies.index.updates import Update
-from policies.keys import Prompt
+from policies.index.exact import Holdings
+from policies.index.history import History, Receipt, Run
+from policies.index.trust import Cause, Trust
+from policies.index.updates import Layout, Tier, Update
+from policies.keys import Keys, Prompt, TokenPrompt
+
+GRACE_SECS = 2.0
+UNKNOWN_CAPACITY = 1_000_000
+"""Tokens remembered for a replica that does not report its capacity."""
+MAX_AWAITED = 4096
+STATE_BLOCKS = 3
+"""Blocks that a hybrid model's state takes, until events tell: Qwen3.5 and 3.6 have three state groups."""
 
 
 class Match(NamedTuple):
@@ -26,8 +44,31 @@ class Match(NamedTuple):
         return self.gpu + self.host + self.disk + self.pending
 
 
+_MISS = Match()
+_NO_KEYS: Keys = array("Q")
+
+
+@dataclass(slots=True, eq=False)
 class Placement:
     """A prompt in flight on a target."""
+
+    history: History | None = None
+    """Where it is pinned; None once released."""
+    keys: Keys = field(default_factory=lambda: _NO_KEYS)
+    states: list[Run] = field(default_factory=list)
+    receipt: Receipt | None = None
+    last_key: int = 0
+    """The deepest key that events should announce, if any."""
+    is_news: bool = False
+    """Whether their silence would count against them."""
+    hit: int = 0
+    hit_key: int = 0
+    """The GPU hit that events promised, in tokens, and its last key."""
+    stores: int = 0
+    evictions: int = 0
+    window: int = 0
+    """The counts of `Holdings` and `Trust` when it was placed."""
+    deadline: float = 0.0
 
 
 class CacheView:
@@ -37,37 +78,351 @@ class CacheView:
         """Tokens that the GPU cache holds; 0 until the replica has said."""
         self.exact = False
         """Whether events are answering."""
+        self.complete = False
+        """Whether they tell the whole cache."""
+        self.hybrid = False
+        """Whether a hit needs a state or window as well as the attention blocks."""
         self.pinned = 0
         """Distinct prompt tokens of the placements in flight."""
+        self.version = 0
+        """Changes whenever a match could."""
+        self.trust = Trust()
+        self._layout: Layout | None = None
+        self._lookahead = 0
+        self._listening = True
+        self._epoch = 1
+        self._holdings = Holdings()
+        self._history = History(UNKNOWN_CAPACITY // self.block_size)
+        self._awaited: dict[int, Placement] = {}
 
     def configure(self, block_size: int, capacity: int, *, hybrid: bool = False) -> None:
         """Take what the replica reports about itself. A layout from events outranks it."""
+        self.capacity = max(capacity, 0)
+        if self._layout:
+            block_size, hybrid = self.block_size, self.hybrid
+        self._shape(block_size if block_size > 0 else self.block_size, hybrid)
 
     def apply(self, update: Update) -> None:
         """Take news from the target's events."""
+        holdings = self._holdings
+        if update.reset:
+            self._listening = True
+            self._drop_events()
+            if update.complete and self.exact and not update.changes:
+                self._history.forget()
+        elif not self._listening:
+            return
+        if update.layout:
+            self._layout = update.layout
+            self._lookahead = update.layout.lookahead
+            holdings.arrange(update.layout)
+            self._shape(update.layout.block_size, bool(holdings.sparse))
+        evictions = holdings.evictions
+        for change in update.changes:
+            holdings.change(change)
+            if self._awaited and change.present:
+                for key in self._awaited.keys() & change.keys:
+                    self._announce(self._awaited.pop(key))
+        if update.complete is not None:
+            self.complete = update.complete
+        # Without a full-attention group, events do not list the tokens that name their blocks.
+        self.exact = self._layout is None or bool(holdings.full)
+        if holdings.evictions > evictions:
+            self._follow_evictions()
+        self.version += 1
 
     def lose_events(self) -> None:
         """The feed has stopped: answer from placements until it starts again with a reset."""
+        self._listening = self.exact = False
+        self._layout = None
+        self._drop_events()
 
     def forget(self) -> None:
         """The engine has restarted or was flushed: it holds nothing."""
+        complete = self.complete
+        self._drop_events()
+        self._history.forget()
+        self.complete = complete
+
+    def blocks(self) -> dict[Tier, int]:
+        """Blocks held in each tier: by events, or else by placements."""
+        if self.exact:
+            return {tier: self._holdings.blocks(tier) for tier in Tier}
+        return dict.fromkeys(Tier, 0) | {Tier.GPU: self._history.size}
 
     def match(self, prompt: Prompt) -> Match:
-        return Match()
+        size = self.block_size
+        keys = prompt.keys(size)
+        # The engine always computes the last token, to have something to sample from.
+        stop = min((prompt.length - 1) // size, len(keys))
+        if stop <= 0:
+            return _MISS
+        holdings = self._holdings
+        told_keys, told = self._told(prompt, keys, stop)
 
-    def place(self, prompt: Prompt, now: float) -> Placement:
-        """The prompt is on its way there, and counts as cached from now on."""
-        return Placement()
+        # Blocks that placements say are computed, that they can vouch for, and that are being computed.
+        computed = vouched = coming = 0
+        path = self._history.walk(keys, stop) if keys[0] in self._history.runs else ()
+        for run, end in path:
+            if run.waiting:
+                coming = end
+            if run.receipt:
+                computed = end
+                if not told or self._vouches(run.receipt):
+                    vouched = end
+
+        shared = holdings.reach(told_keys, vouched, told, 0) if vouched < told else vouched
+        if shared >= told and prompt.exact_length < prompt.length:
+            shared = max(shared, computed)
+        if not (shared or coming or holdings.deepest):
+            return _MISS
+
+        gpu = shared
+        if self.hybrid:
+            gpu = holdings.resumable(told_keys, 0, min(shared, told), 0) if told and holdings.sparse else 0
+            gpu = self._last_state(keys, gpu, min(shared, computed), told, pending=False)
+        host = disk = gpu
+        if holdings.deepest and gpu < told:
+            shared, host = self._offloaded(told_keys, shared, gpu, told, Tier.HOST)
+            disk = host
+            if holdings.deepest is Tier.DISK:
+                shared, disk = self._offloaded(told_keys, shared, host, told, Tier.DISK)
+        cached = disk
+        if coming > disk:
+            cached = self._last_state(keys, disk, coming, told, pending=True) if self.hybrid else coming
+            shared = max(shared, coming)
+
+        last_used = None
+        for run, end in path:
+            if end >= (cached or shared):
+                last_used = run.used
+                break
+        else:
+            if path:  # the rest was generated there, after the last prompt
+                last_used = path[-1][0].used
+        return Match(
+            gpu * size,
+            (host - gpu) * size,
+            (disk - host) * size,
+            (cached - disk) * size,
+            shared * size,
+            last_used,
+        )
+
+    def place(self, prompt: Prompt, now: float, expected: Match | None = None) -> Placement:
+        """The prompt is on its way there, and counts as cached from now on.
+
+        `expected` saves working out its match again.
+        """
+        if self._awaited:
+            self.tick(now)
+        size, history, holdings = self.block_size, self._history, self._holdings
+        keys = prompt.keys(size)
+        placement = Placement(history, keys, [])
+        told_keys, told = self._told(prompt, keys, len(keys))
+        if told or self.hybrid:
+            expected = expected or self.match(prompt)
+            if self.hybrid:
+                self._plan_states(placement, prompt, expected, now)
+        if told and expected:
+            placement.last_key = told_keys[told - 1]
+            placement.stores, placement.evictions = holdings.stores, holdings.evictions
+            # Another router's placement comes with no word of when it really ran.
+            if self.complete and isinstance(prompt, TokenPrompt):
+                placement.is_news = expected.shared < (told - 1) * size or told == 1
+                if 0 < expected.gpu <= told * size:
+                    placement.hit, placement.hit_key = expected.gpu, told_keys[expected.gpu // size - 1]
+                    placement.window = self.trust.window
+        history.pin(keys, now)
+        history.trim()
+        self.pinned = history.pinned * size
+        self.version += 1
+        return placement
 
     def prefilled(self, placement: Placement, now: float) -> None:
         """Its first output has come, so it is no longer `pending`."""
+        if placement.history is self._history and placement.receipt is None:
+            self._settle(placement, self._history.pinned_runs(placement.keys), now)
+            self.version += 1
 
     def release(self, placement: Placement, now: float, *, computed: bool) -> None:
         """It has ended. What was never `computed` (refused, unreachable) is not remembered."""
+        history = self._history
+        if placement.history is not history:
+            return
+        placement.history = None
+        runs = history.pinned_runs(placement.keys)
+        if placement.receipt is None and computed:
+            self._settle(placement, runs, now)
+        elif placement.receipt is None:
+            for run in (*runs, *placement.states):
+                run.waiting -= 1
+        elif runs and runs[-1].receipt is placement.receipt:
+            for run in runs:  # others have since signed for the prefix; one receipt lets the runs join
+                run.receipt = placement.receipt
+        history.unpin(runs, placement.states, now)
+        self.pinned = history.pinned * self.block_size
+        self.version += 1
 
     def next_evicted(self, tokens: int) -> Iterator[tuple[int, float]]:
         """(tokens, last used) of what `tokens` new ones would push off the GPU, oldest first."""
-        return iter(())
+        history, size = self._history, self.block_size
+        used = max(history.size, self._holdings.blocks(Tier.GPU)) if self.exact else history.size
+        tokens -= max(history.capacity - used, 0) * size
+        for run in history.oldest():
+            if tokens <= 0:
+                return
+            if run.keys:
+                yield min(run.blocks * size, tokens), run.used
+            tokens -= run.blocks * size
 
     def check(self, expected: Match, prompt: Prompt, cached_tokens: int, now: float) -> None:
         """Compare an expected hit with the one that the replica reported."""
+        self.tick(now)
+        size = self.block_size
+        keys, told = self._told(prompt, prompt.keys(size), expected.gpu // size)
+        if not (self.complete and told) or self.trust.blind:
+            return
+        # Some engines recompute one block more, such as older vLLM under speculation.
+        if cached_tokens >= (told - 1) * size and (cached_tokens or told == 1):
+            if cached_tokens:
+                self.trust.hit()
+            return
+        needed = [min(blocks, told) for blocks, _ in self._holdings.sparse]
+        suspects = {told - 1, max(cached_tokens, 0) // size, *(told - blocks for blocks in needed)}
+        if any(self._holdings.evicted(keys[index]) for index in suspects):
+            return
+        if self.trust.missed(cached_tokens < told * size // 4, now):
+            self._drop_stale()
+
+    def check_counters(self, hit_tokens: float, now: float) -> None:
+        """Compare with the replica's running total of GPU hits, for traffic that reports no usage."""
+        self.tick(now)
+        if self.trust.counted(hit_tokens, now):
+            self._drop_stale()
+
+    def tick(self, now: float) -> None:
+        """Stop waiting for events that are overdue. `place` and the checks do this too."""
+        awaited = self._awaited
+        while awaited:
+            placement = next(iter(awaited.values()))
+            if placement.deadline > now and len(awaited) < MAX_AWAITED:
+                return
+            del awaited[placement.last_key]
+            assert placement.receipt
+            placement.receipt.awaited = False
+            if placement.is_news and placement.deadline <= now:
+                self.trust.unannounced(self._holdings.stores > placement.stores, now)
+            self.version += 1
+
+    def check_integrity(self) -> None:
+        """For tests: raises `AssertionError` if the tables contradict each other."""
+        self._holdings.check_integrity()
+        self._history.check_integrity()
+        assert self.pinned == self._history.pinned * self.block_size
+        assert all(placement.receipt and placement.receipt.awaited for placement in self._awaited.values())
+
+    def _told(self, prompt: Prompt, keys: Keys, stop: int) -> tuple[Keys, int]:
+        """The prompt's keys as events cut them, and how many of the first `stop` events can speak for."""
+        if not self.exact:
+            return keys, 0
+        if self._lookahead:
+            keys = (
+                prompt.keys(self.block_size, self._lookahead) if isinstance(prompt, TokenPrompt) else _NO_KEYS
+            )
+        told = min(stop, len(keys), (prompt.exact_length - self._lookahead) // self.block_size)
+        return keys, told if told > 0 else 0
+
+    def _vouches(self, receipt: Receipt) -> bool:
+        return receipt.awaited or (receipt.epoch != self._epoch and (not self.complete or self.trust.blind))
+
+    def _last_state(self, keys: Keys, start: int, stop: int, told: int, pending: bool) -> int:
+        """The last boundary in (`start`, `stop`] where a placement left a state or will, or `start`."""
+        states = self._history.states
+        for end in range(stop, start, -1):
+            if state := states.get(keys[end - 1]):
+                if pending and state.waiting:
+                    return end
+                if state.receipt and (end > told or self._vouches(state.receipt)):
+                    return end
+        return start
+
+    def _offloaded(self, keys: Keys, shared: int, hit: int, stop: int, tier: Tier) -> tuple[int, int]:
+        """`shared` and `hit` once the tiers down to `tier` are counted."""
+        holdings = self._holdings
+        if shared < stop:
+            shared = holdings.reach(keys, shared, stop, tier)
+        return shared, holdings.resumable(keys, hit, min(shared, stop), tier) if holdings.sparse else shared
+
+    def _plan_states(self, placement: Placement, prompt: Prompt, expected: Match, now: float) -> None:
+        """vLLM keeps a state at a prompt's end and where it leaves a known prefix; a hit renews one."""
+        size = self.block_size
+        blocks = sum(needed for needed, _ in self._holdings.sparse) or STATE_BLOCKS
+        end = min((prompt.length - max(self._lookahead, 1)) // size, len(placement.keys))
+        for boundary in sorted({expected.cached // size, expected.shared // size, end}):
+            if 0 < boundary <= end:
+                placement.states.append(self._history.pin_state(placement.keys[boundary - 1], blocks, now))
+
+    def _settle(self, placement: Placement, runs: list[Run], now: float) -> None:
+        """The prompt has been computed."""
+        key, holdings = placement.last_key, self._holdings
+        earlier = self._awaited.get(key)
+        receipt = placement.receipt = (earlier and earlier.receipt) or Receipt()
+        for run in (*runs, *placement.states):
+            run.waiting -= 1
+            run.receipt = receipt
+        if not (key and self.exact) or earlier:
+            return
+        if placement.hit and not holdings.evicted(placement.hit_key, placement.evictions):
+            self.trust.expect(placement.hit, placement.window)
+        if holdings.on_gpu(key) or holdings.evicted(key, placement.evictions):
+            self._announce(placement)
+        else:
+            receipt.awaited = True
+            placement.deadline = now + GRACE_SECS
+            self._awaited[key] = placement
+
+    def _announce(self, placement: Placement) -> None:
+        assert placement.receipt
+        placement.receipt.awaited, placement.receipt.epoch = False, self._epoch
+        if placement.is_news or (self.trust.cause and not self.complete):
+            self.trust.announced()
+
+    def _follow_evictions(self) -> None:
+        """Generated tokens and other clients fill the cache too, so the engine evicts sooner than we do."""
+        history = self._history
+        while not self._lookahead and (run := next(history.oldest(), None)):
+            if not (run.receipt and run.receipt.epoch == self._epoch) or self._holdings.on_gpu(run.first):
+                return
+            history.trim(run.blocks)
+
+    def _shape(self, block_size: int, hybrid: bool) -> None:
+        if block_size != self.block_size:
+            self.block_size = block_size
+            self._history = History(0)  # its keys were cut to another size
+            self._stop_awaiting()
+            self.pinned = 0
+        self.hybrid = hybrid
+        self._history.capacity = (self.capacity or UNKNOWN_CAPACITY) // block_size
+        self._history.trim()
+        self.version += 1
+
+    def _drop_events(self) -> None:
+        self._holdings.clear()
+        self._stop_awaiting()
+        self._epoch += 1
+        self.complete = False
+        self.trust.restart()
+        self.version += 1
+
+    def _drop_stale(self) -> None:
+        """What events said so far is wrong. Those to come are taken as after a late attach."""
+        self._drop_events()
+        if self.trust.cause is Cause.SILENT_RESET:
+            self._history.trim(self._history.size)
+
+    def _stop_awaiting(self) -> None:
+        for placement in self._awaited.values():
+            assert placement.receipt
+            placement.receipt.awaited = False
+        self._awaited.clear()

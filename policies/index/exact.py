@@ -1,0 +1,116 @@
+"""The exact layer: what a target's events say that it holds, per cache group and tier."""
+
+import sys
+
+from policies.index.keyset import KeySet
+from policies.index.updates import Change, Kind, Layout, Tier
+from policies.keys import Keys
+
+MIN_EVICTIONS = 4096
+"""Evicted keys remembered at the least; otherwise, as many as the GPU holds."""
+
+
+class Holdings:
+    def __init__(self) -> None:
+        self.deepest = Tier.GPU
+        """The lowest tier that events have named."""
+        self.stores = 0
+        self.evictions = 0
+        """Keys that have come to the GPU and left it, ever."""
+        self.full: list[list[KeySet]] = []
+        """For each full-attention group, its keys by tier."""
+        self.sparse: list[tuple[int, list[KeySet]]] = []
+        """For each window or state group: the blocks that a hit needs before its end, and its keys."""
+        self._groups: dict[int, list[KeySet]] = {}
+        self._layout: Layout | None = None
+        self._evicted = bytearray()
+
+    def arrange(self, layout: Layout) -> None:
+        self._layout = layout
+        self.full, self.sparse = [], []
+        for index, group in layout.groups.items():
+            if group.kind is Kind.FULL:
+                self.full.append(self._tiers(index))
+            else:
+                needed = -(-(group.window - 1) // layout.block_size) if group.kind is Kind.WINDOW else 1
+                self.sparse.append((max(needed, 1), self._tiers(index)))
+
+    def clear(self) -> None:
+        self._groups = {}
+        self.deepest = Tier.GPU
+        if self._layout:
+            self.arrange(self._layout)
+
+    def change(self, change: Change) -> None:
+        group, tier, present, keys = change
+        held = self._tiers(group)[tier]
+        if present:
+            held.add(keys)
+            if tier:
+                self.deepest = max(self.deepest, tier)
+            else:
+                self.stores += len(keys)
+            return
+        held.discard(keys)
+        if not tier:
+            self.evictions += len(keys)
+            self._evicted += keys
+            del self._evicted[: -8 * max(MIN_EVICTIONS, self.blocks(Tier.GPU))]
+
+    def blocks(self, tier: Tier) -> int:
+        """Over all groups, which share the GPU's pool."""
+        return sum([tiers[tier].size for tiers in self._groups.values()])
+
+    def on_gpu(self, key: int) -> bool:
+        return bool(self.full) and key in self.full[0][0]
+
+    def evicted(self, key: int, since: int = 0) -> bool:
+        """Whether the key left the GPU lately, and after `evictions` was `since`."""
+        start = max(len(self._evicted) - 8 * (self.evictions - since), 0)
+        return self._evicted.find(key.to_bytes(8, sys.byteorder), start) >= 0
+
+    def reach(self, keys: Keys, start: int, stop: int, tier: int) -> int:
+        """How far attention blocks go on from `start`: on the GPU, or else in the tiers down to `tier`."""
+        if not self.full:
+            return start
+        for tiers in self.full:
+            stop = (
+                _reach(tiers[1 : tier + 1], keys, start, stop) if tier else tiers[0].reach(keys, start, stop)
+            )
+        return stop
+
+    def resumable(self, keys: Keys, start: int, stop: int, tier: int) -> int:
+        """The last boundary in (`start`, `stop`] with every group's state or window, or `start`."""
+        settled = 0
+        while stop > start:
+            needed, tiers = self.sparse[settled]
+            usable = tiers[: tier + 1]
+            end = max([held.last(keys, start, stop) for held in usable])
+            if needed > 1 and end > start:
+                end = _reach(usable, keys, max(end - needed, 0), end)
+            if end < stop:
+                stop, settled = end, 0
+            elif (settled := settled + 1) == len(self.sparse):
+                return stop
+        return start
+
+    def check_integrity(self) -> None:
+        for tiers in self._groups.values():
+            for held in tiers:
+                held.check_integrity()
+
+    def _tiers(self, group: int) -> list[KeySet]:
+        tiers = self._groups.get(group)
+        if tiers is None:
+            tiers = self._groups[group] = [KeySet() for _ in Tier]
+        return tiers
+
+
+def _reach(tiers: list[KeySet], keys: Keys, start: int, stop: int) -> int:
+    """As `KeySet.reach`, where each key may be in any of `tiers`."""
+    while True:
+        before = start
+        for held in tiers:
+            start = held.reach(keys, start, stop)
+        if start in (before, stop) or len(tiers) == 1:
+            return start

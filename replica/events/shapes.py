@@ -1,0 +1,131 @@
+"""The wire shapes of cache events: vLLM's and SGLang's, as maps (newer) or arrays (older).
+
+Unknown event types, map keys and trailing array items are ignored.
+"""
+
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+import msgspec
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
+from msgspec.msgpack import Decoder
+
+Hash: TypeAlias = int | bytes
+GroupIndex: TypeAlias = Annotated[int, Meta(ge=0, lt=256)]
+Size: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 31)]
+
+
+class BrokenBatchError(ValueError):
+    """A payload that is not a batch of events. The message never quotes it, since events carry prompts."""
+
+
+class Stored(Struct, tag="BlockStored", gc=False):
+    """Fields are in the order of the array shape."""
+
+    block_hashes: list[Hash]
+    parent_block_hash: Hash | None = None
+    token_ids: list[Any] = []
+    """Ids, or (id, next id) pairs from SGLang under speculation."""
+    block_size: Size = 0
+    lora_id: int | None = None
+    medium: str | None = None
+    lora_name: Any = None
+    extra_keys: list[list[Any] | None] | None = None
+    group_idx: GroupIndex | None = None
+    kv_cache_spec_kind: str | None = None
+    kv_cache_spec_sliding_window: Size | None = None
+    locality: Any = None
+
+
+class Removed(Struct, tag="BlockRemoved", gc=False):
+    block_hashes: list[Hash]
+    medium: str | None = None
+    group_idx: GroupIndex | None = None
+    locality: Any = None
+
+
+class Cleared(Struct, tag="AllBlocksCleared", gc=False):
+    pass
+
+
+class StoredMap(Stored, tag="BlockStored"):
+    """With the fields that came after the change to maps."""
+
+    lookahead_token_ids: list[list[int]] | None = None
+    cache_salt: str | None = None
+    request_cache_salt: str | UnsetType | None = UNSET
+    """SGLang: the salt as the client sent it, where the engine added to it."""
+
+
+class _StoredArray(Stored, tag="BlockStored", array_like=True):
+    pass
+
+
+class _RemovedArray(Removed, tag="BlockRemoved", array_like=True):
+    pass
+
+
+class _ClearedArray(Cleared, tag="AllBlocksCleared", array_like=True):
+    pass
+
+
+class _MapBatch(Struct, array_like=True, gc=False):
+    time: Raw
+    events: list[StoredMap | Removed | Cleared]
+
+
+class _ArrayBatch(Struct, array_like=True, gc=False):
+    time: Raw
+    events: list[_StoredArray | _RemovedArray | _ClearedArray]
+
+
+class _RawBatch(Struct, array_like=True, gc=False):
+    time: Raw
+    events: list[Raw]
+
+
+Event: TypeAlias = Stored | Removed | Cleared
+
+
+class Batch(NamedTuple):
+    events: list[Any]
+    broken: int = 0
+    """Events of a known type that could not be read."""
+    unknown: int = 0
+
+
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, TypeError, OverflowError)
+_TAGS = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
+_framing = Decoder(Raw)
+_batches = (Decoder(_MapBatch), Decoder(_ArrayBatch))
+_raw_batch = Decoder(_RawBatch)
+_map_event: Decoder[Event] = Decoder(StoredMap | Removed | Cleared)
+_array_event: Decoder[Event] = Decoder(_StoredArray | _RemovedArray | _ClearedArray)
+
+
+def decode(payload: bytes) -> Batch:
+    try:
+        # Walk it first: a corrupt length would otherwise be allocated before it is found to be wrong.
+        _framing.decode(payload)
+        for decoder in _batches:
+            try:
+                return Batch(decoder.decode(payload).events)
+            except _UNREADABLE:
+                continue
+        return _decode_each(_raw_batch.decode(payload).events)
+    except _UNREADABLE:
+        raise BrokenBatchError(f"{len(payload)} bytes are not a msgpack array of [time, events]") from None
+
+
+def _decode_each(raw_events: list[Raw]) -> Batch:
+    events = []
+    broken = unknown = 0
+    for raw in raw_events:
+        try:
+            match msgspec.msgpack.decode(raw):
+                case {"type": str(tag)} | [str(tag), *_] if tag not in _TAGS:
+                    unknown += 1
+                case fields:
+                    events.append((_map_event if isinstance(fields, dict) else _array_event).decode(raw))
+        except _UNREADABLE:
+            broken += 1
+    return Batch(events, broken, unknown)
