@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from policies.index.exact import Holdings
 from policies.index.history import History, Receipt, Run
+from policies.index.tails import Tails
 from policies.index.trust import Cause, Trust
 from policies.index.updates import Layout, Tier, Update
 from policies.keys import Keys, Prompt, TokenPrompt
@@ -93,11 +94,16 @@ class CacheView:
         self._epoch = 1
         self._holdings = Holdings()
         self._history = History(UNKNOWN_CAPACITY // self.block_size)
+        self._tails: Tails | None = None
         self._awaited: dict[int, Placement] = {}
 
-    def configure(self, block_size: int, capacity: int, *, hybrid: bool = False) -> None:
+    def configure(self, block_size: int, capacity: int, *, hybrid: bool = False, match_unit: int = 0) -> None:
         """Take what the replica reports about itself. A layout from events outranks it."""
         self.capacity = max(capacity, 0)
+        if not 0 < match_unit < block_size:
+            self._tails = None
+        elif not self._tails or (self._tails.block_size, self._tails.unit) != (block_size, match_unit):
+            self._tails = Tails(block_size, match_unit)
         if self._layout:
             block_size, hybrid = self.block_size, self.hybrid
         self._shape(block_size if block_size > 0 else self.block_size, hybrid)
@@ -151,6 +157,26 @@ class CacheView:
         return dict.fromkeys(Tier, 0) | {Tier.GPU: self._history.size}
 
     def match(self, prompt: Prompt) -> Match:
+        match = self._match_blocks(prompt)
+        return self._with_tail(match, prompt) if self._tails else match
+
+    def _with_tail(self, match: Match, prompt: Prompt) -> Match:
+        tails, size = self._tails, self.block_size
+        if not (tails and tails.block_size == size and isinstance(prompt, TokenPrompt)):
+            return match
+        keys = prompt.keys(size)
+        for blocks in range(match.shared // size, match.cached // size - 1, -1):
+            for tokens, key in tails.after(prompt, keys, blocks):
+                if state := self._history.states.get(key):
+                    cached = blocks * size + tokens
+                    if state.receipt and match.gpu == match.cached:
+                        return match._replace(gpu=cached, shared=max(match.shared, cached))
+                    if state.waiting:
+                        pending = match.pending + cached - match.cached
+                        return match._replace(pending=pending, shared=max(match.shared, cached))
+        return match
+
+    def _match_blocks(self, prompt: Prompt) -> Match:
         size = self.block_size
         keys = prompt.keys(size)
         # The engine always computes the last token, to have something to sample from.
@@ -230,7 +256,7 @@ class CacheView:
             # Another router's placement comes with no word of when it really ran.
             if self.complete and isinstance(prompt, TokenPrompt):
                 placement.is_news = expected.shared < (told - 1) * size or told == 1
-                if 0 < expected.gpu <= told * size:
+                if size <= expected.gpu <= told * size:
                     placement.hit, placement.hit_key = expected.gpu, told_keys[expected.gpu // size - 1]
                     placement.window = self.trust.window
         history.pin(keys, now)
@@ -362,6 +388,10 @@ class CacheView:
         for boundary in sorted({expected.cached // size, expected.shared // size, end}):
             if 0 < boundary <= end:
                 placement.states.append(self._history.pin_state(placement.keys[boundary - 1], blocks, now))
+        if self._tails and self._tails.block_size == size and isinstance(prompt, TokenPrompt):
+            key = self._tails.add(prompt, placement.keys, prompt.length - max(self._lookahead, 1))
+            if key:
+                placement.states.append(self._history.pin_state(key, blocks + 1, now))
 
     def _settle(self, placement: Placement, runs: list[Run], now: float) -> None:
         """The prompt has been computed."""
