@@ -25,7 +25,8 @@ class CacheEvent(NamedTuple):
     changed: Keys
     """Those that were the first copy to come, or the last to go."""
     start: int = 0
-    """Of a store: the first block's place in its sequence."""
+    end: int = 0
+    """Of a store: the blocks of the sequence that it covers. A state stands at the end of them."""
     owner: Any = None
     """Of a store: whose blocks they are."""
 
@@ -188,15 +189,15 @@ class BlockPool:
             lease.runs.append(run)
         fresh = self._blocks.add(stored, run)
         if self._log is not None:
-            self._log.append(CacheEvent(True, self.tier, False, stored, fresh, start, owner))
+            self._log.append(CacheEvent(True, self.tier, False, stored, fresh, start, end, owner))
 
-    def store_state(self, lease: Lease, keys: Keys, blocks: int, owner: Any) -> None:
-        """Name an allocated state: the one after `blocks` blocks."""
-        run = Run(keys[blocks - 1 : blocks], blocks - 1, {lease}, state=True)
+    def store_state(self, lease: Lease, keys: Keys, start: int, end: int, owner: Any) -> None:
+        """Name an allocated state: the one after `end` blocks."""
+        run = Run(keys[end - 1 : end], end - 1, {lease}, state=True)
         lease.runs.append(run)
         fresh = self._states.add(run.keys, run)
         if self._log is not None:
-            self._log.append(CacheEvent(True, self.tier, True, run.keys, fresh, blocks - 1, owner))
+            self._log.append(CacheEvent(True, self.tier, True, run.keys, fresh, start, end, owner))
 
     def release(self, lease: Lease) -> None:
         after: Run | None = None

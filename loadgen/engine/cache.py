@@ -134,7 +134,7 @@ class Cache:
                 self.gpu.allocate(self._state_blocks)
                 sequence.state_slots = 1
 
-    def store_generated(self, sequence: Sequence, computed: int) -> None:
+    def _store_generated(self, sequence: Sequence, computed: int) -> None:
         """Cache the blocks that decoding has filled."""
         whole = min(computed // self.block_size, sequence.allocated)
         if self._state_blocks and self._every_state:
@@ -145,7 +145,7 @@ class Cache:
     def release(self, sequence: Sequence, computed: int, *, finished: bool) -> None:
         self.gpu.give_back(sequence.state_slots * self._state_blocks)
         sequence.state_slots = 0
-        self.store_generated(sequence, computed)
+        self._store_generated(sequence, computed)
         self.gpu.give_back(sequence.allocated - sequence.stored)
         if self._state_blocks:
             self.gpu.release(sequence.spent_state)
@@ -168,7 +168,7 @@ class Cache:
             sequence.stored = blocks
 
     def _keep_state(self, sequence: Sequence, blocks: int) -> None:
-        self.gpu.store_state(sequence.state, sequence.keys, blocks, sequence)
+        self.gpu.store_state(sequence.state, sequence.keys, sequence.stored, blocks, sequence)
         sequence.state_slots -= 1
         sequence.tip = blocks
 
@@ -176,7 +176,7 @@ class Cache:
         if self.gpu.available >= self._state_blocks:
             lease = Lease()
             self.gpu.allocate(self._state_blocks)
-            self.gpu.store_state(lease, sequence.keys, blocks, sequence)
+            self.gpu.store_state(lease, sequence.keys, blocks - 1, blocks, sequence)
             self.gpu.release(lease)
             sequence.tip = blocks
 
@@ -217,7 +217,7 @@ class Cache:
                     pool.hold_state(state_lease, keys[count - 1])
                 else:
                     pool.allocate(self._state_blocks)
-                    pool.store_state(state_lease, keys, count, sequence)
+                    pool.store_state(state_lease, keys, count - 1, count, sequence)
             if count > held:
                 pool.allocate(count - held)
                 pool.store(lease, keys, held, count, sequence)

@@ -32,18 +32,15 @@ class Progress(NamedTuple):
 
 
 class Engine:
-    def __init__(self, profile: Profile, *, events: bool = True, stepwise: bool = False) -> None:
-        """If `stepwise`, `advance` stops at every step, and generated blocks are announced as they fill."""
+    def __init__(self, profile: Profile, *, events: bool = True) -> None:
         self.profile = profile
         self.speed = profile.speed
-        """May be changed; it applies from the next step that is planned."""
         self.next_at = inf
         self.preemptions = 0
         self.running: dict[Sequence, None] = {}
         self._log: list[CacheEvent] = []
         self._logging = events
         self.cache = Cache(profile, self._log if events else None)
-        self._stepwise = stepwise
 
         self._arriving: deque[Sequence] = deque()
         self._waiting: deque[Sequence] = deque()
@@ -82,10 +79,12 @@ class Engine:
     def abort(self, sequence: Sequence, now: float) -> None:
         """It ends with the step in progress."""
         self._aborted.append(sequence)
-        if self._count:
-            self._stop_after(self._done_by(now) + 1)
-        else:
-            self.next_at = min(self.next_at, now)
+        self._plan_again(now)
+
+    def set_speed(self, speed: float, now: float) -> None:
+        """It applies from the next step."""
+        self.speed = speed
+        self._plan_again(now)
 
     def advance(self) -> Progress:
         """Move to `next_at`."""
@@ -107,13 +106,12 @@ class Engine:
         return progress
 
     def steps_by(self, now: float) -> int:
-        """Steps done by `now`, up to `next_at`. Add a decoding sequence's `offset` for its length."""
+        """Steps done by `now`, which is no later than `next_at`."""
         return self._steps + (self._done_by(now) if self._count > 1 else 0)
 
-    def generated(self, sequence: Sequence) -> int:
-        """Its output tokens as of the last `advance`."""
-        length = sequence.offset + self._steps if sequence.phase is Phase.DECODE else sequence.length
-        return length - sequence.prompt_tokens
+    def next_step_at(self, now: float) -> float:
+        """When the step in progress ends, which may be before `next_at`."""
+        return min(self._end_of(self._done_by(now) + 1), self.next_at) if self._count else self.next_at
 
     def gauges(self) -> Gauges:
         gpu = self.cache.gpu
@@ -138,6 +136,12 @@ class Engine:
     def _stop_after(self, steps: int) -> None:
         self._count = min(self._count, steps)
         self.next_at = self._end_of(self._count)
+
+    def _plan_again(self, now: float) -> None:
+        if self._count:
+            self._stop_after(self._done_by(now) + 1)
+        else:
+            self.next_at = min(self.next_at, now)
 
     def _stop_for(self, ready: float) -> None:
         """End the plan where the scheduler first sees something that becomes ready then."""
@@ -220,8 +224,6 @@ class Engine:
                 owed = 0
                 self._preempt_newest()
             if turn == sequence.turn:
-                if self._stepwise:
-                    cache.store_generated(sequence, sequence.offset + step - 1)
                 owed += needed
                 sequence.allocated += needed
                 self._expect_growth(sequence)
@@ -243,7 +245,7 @@ class Engine:
             if preemptions == self.preemptions or not self.running:
                 self._admit(budget, now)
         if self._chunks or self._decoding:
-            self._time_steps(now, single=self._stepwise or preemptions != self.preemptions)
+            self._time_steps(now, single=preemptions != self.preemptions)
         else:
             self.next_at = self._next_ready()
 

@@ -65,3 +65,7 @@ class Sequence:
         """In blocks: the state that it hit."""
         self.tip = 0
         """In blocks: the last state that it cached."""
+
+    def generated(self, steps: int) -> int:
+        """Its output tokens once the engine has done `steps` steps."""
+        return (self.offset + steps if self.phase is Phase.DECODE else self.length) - self.prompt_tokens

@@ -9,8 +9,8 @@ from random import Random
 from loadgen.engine.blocks import CacheEvent
 from loadgen.engine.engine import Engine
 from loadgen.engine.profile import Profile
-from loadgen.engine.sequence import Phase, Sequence
-from loadgen.results import Result
+from loadgen.engine.sequence import Sequence
+from loadgen.results import REFUSED, Result
 from loadgen.sim.clock import Clock
 from loadgen.sim.prompts import PiecePrompt
 from loadgen.sim.scenario import AddReplica, FleetChange, RemoveReplica, Scenario
@@ -114,8 +114,9 @@ class Fleet:
             for router, target in self._replicas[change.replica].targets.items():
                 router.pool.remove(target)
         else:
-            engine = self._replicas[change.replica].engine
-            engine.speed = engine.profile.speed * change.speed
+            replica = self._replicas[change.replica]
+            replica.engine.set_speed(replica.engine.profile.speed * change.speed, self._clock.now)
+            self._follow(replica)
         self._poll()
 
     def _act(self, router: _Router, decisions: list[Decision]) -> None:
@@ -126,7 +127,7 @@ class Fleet:
                 if decision.reason is Reason.NO_TARGET:
                     self._end(call, "no_replica")
                 else:
-                    self._end(call, "refused", decision.retry_after)
+                    self._end(call, REFUSED, decision.retry_after)
             else:
                 self._dispatch(router, decision)
         wake_at = router.pool.wake_at
@@ -214,8 +215,7 @@ class Fleet:
             if replica.streams:
                 steps = replica.engine.steps_by(now)
                 for sequence, booking in replica.streams.items():
-                    if sequence.phase is Phase.DECODE:
-                        booking.output_tokens = sequence.offset + steps - sequence.prompt_tokens
+                    booking.output_tokens = sequence.generated(steps)
 
     def _poll(self) -> None:
         for router in self._routers:

@@ -8,15 +8,19 @@ from loadgen.sim.clock import Clock
 from loadgen.sim.fleet import Call, Fleet
 from loadgen.sim.prompts import PiecePrompt
 from loadgen.sim.scenario import Scenario
-from loadgen.workloads.base import ClosedLoop, OpenLoop, Request
+from loadgen.workloads.base import ClosedLoop, Request, Workload
+from loadgen.workloads.ideal import IdealCache
 
 # As the OpenAI and Anthropic SDKs do.
 RETRIES = 2
 
 
-def simulate(workload: OpenLoop | ClosedLoop, scenario: Scenario) -> list[Result]:
-    """One result for every attempt, in the order sent. The same arguments give the same results."""
-    simulation = Simulation(workload, scenario)
+def simulate(workload: Workload, scenario: Scenario, *, ideal: bool = True) -> list[Result]:
+    """One result for every attempt, in the order sent. The same arguments give the same results.
+
+    Without `ideal`, `ideal_cached_tokens` is not worked out, which saves time.
+    """
+    simulation = Simulation(workload, scenario, ideal=ideal)
     simulation.run()
     return simulation.results
 
@@ -24,12 +28,13 @@ def simulate(workload: OpenLoop | ClosedLoop, scenario: Scenario) -> list[Result
 class Simulation:
     """`results` can be read after `run` was interrupted; those in flight then have not `ended`."""
 
-    def __init__(self, workload: OpenLoop | ClosedLoop, scenario: Scenario) -> None:
+    def __init__(self, workload: Workload, scenario: Scenario, *, ideal: bool = True) -> None:
         self.results: list[Result] = []
         self._clock = Clock()
         self._fleet = Fleet(scenario, self._clock)
-        if hasattr(workload, "users"):
-            self._duration = workload.duration  # type: ignore[union-attr]
+        self._ideal = IdealCache() if ideal else None
+        if isinstance(workload, ClosedLoop):
+            self._duration = workload.duration
             self._users = workload.users()
             for user in range(len(self._users)):
                 self._next_turn(user)
@@ -69,5 +74,7 @@ class Simulation:
 
     def _record(self, request: Request, prompt: PiecePrompt, user: int | None = None) -> Result:
         result = Result(self._clock.now, prompt.length, user=user, tenant=request.tenant)
+        if self._ideal:
+            result.ideal_cached_tokens = self._ideal.admit(request)
         self.results.append(result)
         return result

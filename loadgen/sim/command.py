@@ -1,0 +1,99 @@
+"""The `simulate` command."""
+
+import json
+from typing import ClassVar
+
+from pydantic import Field, field_validator
+
+from loadgen.engine.options import ProfileOptions
+from loadgen.report.summary import Summary, TargetOptions, Targets, summarize
+from loadgen.report.table import print_summaries
+from loadgen.sim.run import Simulation
+from loadgen.sim.scenario import Scenario
+from loadgen.workloads.options import WorkloadOptions, open_traffic
+from policies.rules import POLICIES
+from policies.tuning import Tuning
+from replica.command.errors import suggest
+from replica.command.options import parse
+
+
+class SimulateOptions(TargetOptions, ProfileOptions, WorkloadOptions, title="fleet"):
+    """Play a workload through routing policies against modelled replicas, in simulated time."""
+
+    other_names: ClassVar = {"as_json": ("--json",)}
+
+    replicas: int = Field(default=4, gt=0, le=1024, title="N", description="how many replicas")
+    policy: list[str] = Field(
+        default=["round_robin", "cache_aware"],
+        title="NAME",
+        description=f"one or more, with commas (default round_robin,cache_aware): {', '.join(POLICIES)}",
+    )
+    routers: int = Field(default=1, gt=0, le=64, title="N", description="routers that share the traffic")
+    events: bool = Field(default=True, description="whether routers hear the replicas' cache events")
+    max_hold_secs: float = Field(default=Tuning().max_hold_secs, ge=0, description="longest wait in a router")
+    block_size: int | None = Field(
+        default=None, gt=0, title="TOKENS", description="other blocks for a dense profile; 256 runs faster"
+    )
+    as_json: bool = Field(default=False, description="print a list with one object for each policy")
+
+    @field_validator("policy")
+    @classmethod
+    def _known(cls, given: list[str]) -> list[str]:
+        names = [name.strip() for names in given for name in names.split(",") if name.strip()]
+        for name in names or [""]:
+            if name not in POLICIES:
+                raise ValueError(f"{name!r} is not a policy{suggest(name, POLICIES)}")
+        return list(dict.fromkeys(names))
+
+
+def main(argv: list[str], prog: str) -> int:
+    options = parse(SimulateOptions, argv, prog)
+    profile, traffic = options.engine_profile(), open_traffic(options)
+    targets = Targets(
+        options.ttft_target or profile.ttft_target_secs, options.tpot_target or profile.tpot_target_secs
+    )
+    # Policies get only the targets that were given, as a router does.
+    tuning = Tuning(options.max_hold_secs, options.ttft_target, options.tpot_target)
+    summaries: dict[str, Summary] = {}
+    interrupted = None
+    for policy in options.policy:
+        scenario = Scenario(
+            profile,
+            options.replicas,
+            policy,
+            tuning,
+            options.seed,
+            options.routers,
+            options.events,
+            block_size=options.block_size,
+        )
+        simulation = Simulation(traffic.at(), scenario)
+        try:
+            simulation.run()
+        except KeyboardInterrupt:
+            interrupted = policy
+        summaries[policy] = summarize(simulation.results, targets, options.warmup)
+        if interrupted:
+            break
+
+    if options.as_json:
+        run = {
+            "kind": "simulated",
+            "workload": traffic.name,
+            "profile": profile.name,
+            "replicas": options.replicas,
+        }
+        rows = [
+            {"policy": policy, **run, "interrupted": policy == interrupted, **summary.to_json()}
+            for policy, summary in summaries.items()
+        ]
+        print(json.dumps(rows, indent=2))
+    else:
+        title = f"{traffic.name} at {traffic.load:.4g} {traffic.unit}, {options.replicas} x {profile.name}"
+        named = {_label(policy, policy == interrupted): summary for policy, summary in summaries.items()}
+        print_summaries(named, "simulated", title)
+    return 130 if interrupted else 0
+
+
+def _label(policy: str, interrupted: bool) -> str:
+    return policy + "\n(reimplemented rule)" * POLICIES[policy].peer + "\n(interrupted)" * interrupted
