@@ -4,10 +4,12 @@ from collections.abc import Callable, Mapping
 
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from loadgen.report.summary import Kind, Spread, Summary
+from loadgen.report.runs import Curve, Report, kinds
+from loadgen.report.summary import Spread, Summary
 
 UNKNOWN = "n/a"
 
@@ -49,7 +51,7 @@ FIGURES: dict[str, Callable[[Summary], str]] = {
 }
 
 
-def new_table(title: str, kind: Kind, *columns: str) -> Table:
+def new_table(title: str, kind: str, *columns: str) -> Table:
     """Names come from users, so they go in as `Text`, which rich does not read as markup."""
     table = Table(title=Text(f"{title} ({kind})", "bold"), title_justify="left", box=box.SIMPLE_HEAD)
     for index, name in enumerate(columns):
@@ -64,7 +66,7 @@ def show(table: Table) -> None:
     console.print(table)
 
 
-def print_summaries(summaries: Mapping[str, Summary], kind: Kind, title: str) -> None:
+def print_summaries(summaries: Mapping[str, Summary], kind: str, title: str) -> None:
     names, per_table = list(summaries), 4
     for start in range(0, len(names), per_table):
         some = names[start : start + per_table]
@@ -72,3 +74,44 @@ def print_summaries(summaries: Mapping[str, Summary], kind: Kind, title: str) ->
         for label, figure in FIGURES.items():
             table.add_row(label, *(figure(summaries[name]) for name in some))
         show(table)
+
+
+def knee_row(curve: Curve) -> tuple[str, str, str]:
+    """The knee, the goodput there, and the tail at the highest measured load within it."""
+    knee = curve.knee
+    if not knee.load:
+        return f"below {number(min(knee.points))}", UNKNOWN, UNKNOWN
+    within = knee.points[max(load for load in knee.points if load <= knee.load)]
+    bound = "" if knee.found else "at least "
+    return bound + number(knee.load), number(knee.goodput), number(within.ttft_s.p99)
+
+
+def knee_columns(unit: str) -> tuple[str, str, str]:
+    return f"Knee, {unit}", "Goodput there, requests/s", "TTFT p99 just below it, s"
+
+
+def print_report(report: Report) -> None:
+    if report.runs:
+        print_summaries({run.name: run.summary for run in report.runs}, report.kind, report.at_load)
+    if curves := report.searched:
+        title = f"{report.workload}: the highest load with 90% good"
+        table = new_table(title, kinds(curves), "", *knee_columns(report.unit))
+        for curve in curves:
+            table.add_row(Text(curve.name), *knee_row(curve))
+        show(table)
+    for note in report.notes:
+        print(note)
+
+
+def progress_bars() -> Progress:
+    """On a terminal only, and gone when it ends."""
+    console = Console(stderr=True)
+    columns = (TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[detail]}"))
+    return Progress(
+        *columns,
+        TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        disable=not console.is_terminal,
+    )

@@ -1,5 +1,6 @@
 """A workload says what is sent and when, without any text, so that it can be simulated or made live."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
@@ -58,6 +59,9 @@ class Traffic(NamedTuple):
     load: float
     """The one asked for, or else its own: users if `closed`, or requests per second."""
     build: Callable[[float], Workload]
+    size: int | None = None
+    """How many requests it has at most, where that is known before it is played."""
+    duration: float = math.inf
 
     @property
     def unit(self) -> str:

@@ -20,8 +20,8 @@ class Builtin(NamedTuple):
     closed: bool
     """Whether `users` is the default load, rather than `rate`."""
     requests: int
-    interleaved: int = 1
-    """How many sessions are under way at once in an open loop."""
+    turn_gap: float = 0.0
+    """In an open loop, the mean time between two requests of a session."""
     ramp: float = 5.0
     """Users start within this many seconds."""
 
@@ -92,9 +92,9 @@ def _unique(random: Random) -> Iterator[Request]:
 BUILTINS = {
     "shared-prompt": Builtin(_shared_prompt, rate=10, users=100, closed=True, requests=1000),
     "tenants": Builtin(_tenants, rate=6, users=32, closed=False, requests=4000),
-    "chat": Builtin(_chat, rate=6, users=100, closed=False, requests=2000, interleaved=96, ramp=10),
+    "chat": Builtin(_chat, rate=6, users=100, closed=False, requests=2000, turn_gap=15, ramp=10),
     "rag": Builtin(_rag, rate=6, users=32, closed=False, requests=2000),
-    "documents": Builtin(_documents, rate=3, users=32, closed=False, requests=1000, interleaved=48, ramp=10),
-    "agents": Builtin(_agents, rate=4, users=64, closed=True, requests=2000, interleaved=64, ramp=20),
+    "documents": Builtin(_documents, rate=3, users=32, closed=False, requests=1000, turn_gap=20, ramp=10),
+    "agents": Builtin(_agents, rate=4, users=64, closed=True, requests=2000, turn_gap=15, ramp=20),
     "unique": Builtin(_unique, rate=6, users=32, closed=False, requests=1000),
 }

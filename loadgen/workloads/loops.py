@@ -11,6 +11,7 @@ from loadgen.workloads.base import Request
 
 Sessions: TypeAlias = Callable[[int], list[Request] | None]
 """The session with this number, or None past the last. A request's `time` is the pause before it."""
+_MOST_SESSIONS = 20_000
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,12 @@ class Replay:
 
 @dataclass(frozen=True)
 class Poisson:
-    """Each arrival is the next request of one of `interleaved` sessions, so any rate sends the same ones."""
+    """Each arrival is the next request of a session. A higher rate means more sessions, not quicker ones."""
 
     sessions: Sessions
     rate: float
-    interleaved: int
+    turn_gap: float
+    """The mean time between two requests of a session."""
     limit: int | None
     until: float
     seed: int
@@ -48,7 +50,8 @@ class Poisson:
 
     def _mixed(self, random: Random) -> Iterator[Request]:
         fresh = _played(self.sessions, count())
-        waiting = [deque(session) for session in islice(fresh, self.interleaved)]
+        at_once = max(1, round(min(self.rate * self.turn_gap, self.limit or _MOST_SESSIONS, _MOST_SESSIONS)))
+        waiting = [deque(session) for session in islice(fresh, at_once)]
         while waiting:
             # Drawing from the half that has waited longest leaves time for a reply before the next turn.
             turns = waiting.pop(random.randrange((len(waiting) + 1) // 2))

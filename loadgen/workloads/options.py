@@ -12,7 +12,7 @@ from pydantic import Field, field_validator, model_validator
 from loadgen.workloads.base import Request, Traffic, Workload
 from loadgen.workloads.builtin import BUILTINS
 from loadgen.workloads.loops import Poisson, Replay, Sessions, Users, Workers
-from loadgen.workloads.pieces import scaled
+from loadgen.workloads.pieces import Encode, scaled
 from loadgen.workloads.spool import Spool
 from loadgen.workloads.tokenizer import load_tokenizer
 from loadgen.workloads.traces.base import Recording, Settings, Trace
@@ -23,7 +23,7 @@ from replica.command.options import Options
 
 DEFAULT_WORKLOAD = "chat"
 _TRACE_USERS = 16
-_TRACE_INTERLEAVED = 32
+_TRACE_TURN_GAP = 30.0
 _RECORDINGS_PER_SEED = 97
 _MOST_TRIES = 1000
 
@@ -72,19 +72,27 @@ class WorkloadOptions(Options, title="workload"):
             raise ValueError("give --rate (open loop) or --users (closed loop), not both")
         return self
 
+    def encode(self) -> Encode | None:
+        return load_tokenizer(self.tokenizer) if self.tokenizer else None
 
-def open_traffic(options: WorkloadOptions, *, keep: bool = False) -> Traffic:
-    """A trace is parsed once, into a temporary file or, with `keep`, into memory, which replays faster."""
+
+def open_traffic(options: WorkloadOptions, *, keep: bool = False, read_ahead: bool = False) -> Traffic:
+    """A trace is parsed once, into a temporary file or, with `keep`, into memory, which replays faster.
+
+    A file of sessions is read as users come to it, unless `read_ahead`: a live run has no time for that.
+    """
     if options.trace is None:
         return _builtin(options.workload or DEFAULT_WORKLOAD, options)
     settings = Settings(
         block_size=options.trace_block_size,
         common_prefix=options.common_prefix,
         longest=(options.max_context or math.inf) / options.length_scale,
-        encode=load_tokenizer(options.tokenizer) if options.tokenizer else None,
+        encode=options.encode(),
     )
     trace = read_trace(options.trace, settings)
-    return (_timed if trace.timed else _recorded)(options.trace, trace, options, keep)
+    if trace.timed:
+        return _timed(options.trace, trace, options, keep)
+    return _recorded(options.trace, trace, options, keep, read_ahead)
 
 
 def _fitted(requests: Iterable[Request], options: WorkloadOptions) -> Iterator[Request]:
@@ -101,7 +109,8 @@ def _session(requests: Iterable[Request], options: WorkloadOptions) -> list[Requ
 
 def _nothing_left(name: object, options: WorkloadOptions) -> UsageError:
     given = {"--skip": options.skip, "--max-context": options.max_context}
-    return UsageError(f"{name} has no requests left after {' and '.join(f for f in given if given[f])}")
+    flags = " and ".join(flag for flag in given if given[flag])
+    return UsageError(f"{name} has no requests left after {flags}" if flags else f"{name} holds no requests")
 
 
 def _builtin(name: str, options: WorkloadOptions) -> Traffic:
@@ -117,35 +126,40 @@ def _builtin(name: str, options: WorkloadOptions) -> Traffic:
     sessions(0)
     closed = bool(options.users) or (kind.closed and not options.rate)
     limit = options.requests or (None if options.duration else kind.requests)
-    build = _player(sessions, options, closed, limit, kind.interleaved, kind.ramp)
-    return Traffic(
-        name, closed, (options.users or kind.users) if closed else (options.rate or kind.rate), build
-    )
+    build = _player(sessions, options, closed, limit, kind.turn_gap, kind.ramp)
+    load = (options.users or kind.users) if closed else (options.rate or kind.rate)
+    return Traffic(name, closed, load, build, limit, options.duration or math.inf)
 
 
-def _recorded(path: Path, trace: Trace, options: WorkloadOptions, keep: bool) -> Traffic:
+def _recorded(path: Path, trace: Trace, options: WorkloadOptions, keep: bool, read_ahead: bool) -> Traffic:
     """Sessions with no common clock. Each plays once, or round and round until `--duration`."""
     recordings = (Recording(_session(r.requests, options), r.common) for r in trace.recordings)
     playlist = Playlist(recordings, options.skip, Spool(keep), repeat=options.duration is not None)
     if playlist.is_empty():
         raise _nothing_left(path, options)
+    offset, size = options.seed * _RECORDINGS_PER_SEED, options.requests
+    if read_ahead:
+        at_once = math.ceil(options.rate * _TRACE_TURN_GAP) if options.rate else options.users or _TRACE_USERS
+        total = playlist.read_ahead(offset + 2 * at_once, options.requests or math.inf)
+        size = size if options.duration else min(total, size or total)
 
     def sessions(number: int) -> list[Request] | None:
-        return playlist.session(number, offset=options.seed * _RECORDINGS_PER_SEED)
+        return playlist.session(number, offset)
 
     closed = not options.rate
-    build = _player(sessions, options, closed, options.requests, _TRACE_INTERLEAVED, trace.ramp)
-    return Traffic(path.name, closed, options.rate or options.users or _TRACE_USERS, build)
+    build = _player(sessions, options, closed, options.requests, _TRACE_TURN_GAP, trace.ramp)
+    load = options.rate or options.users or _TRACE_USERS
+    return Traffic(path.name, closed, load, build, size, options.duration or math.inf)
 
 
 def _player(
-    sessions: Sessions, options: WorkloadOptions, closed: bool, limit: int | None, mixed: int, ramp: float
+    sessions: Sessions, options: WorkloadOptions, closed: bool, limit: int | None, gap: float, ramp: float
 ) -> Callable[[float], Workload]:
     until = options.duration or math.inf
     ramp = min(ramp * options.pause_scale, options.max_pause, until / 4)
     if closed:
         return lambda users: Users(sessions, max(1, round(users)), limit, until, ramp, options.seed)
-    return lambda rate: Poisson(sessions, rate, mixed, limit, until, options.seed)
+    return lambda rate: Poisson(sessions, rate, gap * options.pause_scale, limit, until, options.seed)
 
 
 def _timed(path: Path, trace: Trace, options: WorkloadOptions, keep: bool) -> Traffic:
@@ -160,11 +174,13 @@ def _timed(path: Path, trace: Trace, options: WorkloadOptions, keep: bool) -> Tr
         return (recording.requests[0] for recording in spool.in_order(options.skip, options.requests))
 
     until = options.duration or math.inf
-    if options.users:
-        return Traffic(path.name, True, options.users, lambda n: Workers(recorded, max(1, round(n)), until))
     if options.rate and end == start and count > 1:
         raise UsageError(f"{path}: every request has the same timestamp, so --rate cannot apply; try --users")
     own = count / ((end - start) or 1)
-    return Traffic(
-        path.name, False, options.rate or own, lambda rate: Replay(recorded, start, own / rate, until)
-    )
+
+    def build(load: float) -> Workload:
+        if options.users:
+            return Workers(recorded, max(1, round(load)), until)
+        return Replay(recorded, start, own / load, until)
+
+    return Traffic(path.name, bool(options.users), options.users or options.rate or own, build, count, until)

@@ -17,9 +17,18 @@ class Playlist:
         self._unread = (recording for recording in islice(recordings, skip, None) if recording.requests)
         self._spool = spool
         self._repeat = repeat
+        self._requests = 0
 
     def is_empty(self) -> bool:
         return not self._has(0)
+
+    def read_ahead(self, sessions: int, requests: float) -> int:
+        """Reads that many sessions, and then that many requests. Returns how many requests it holds."""
+        self._has(sessions)
+        wanted = self._requests + requests
+        while self._requests < wanted and self._has(len(self._spool)):
+            pass
+        return self._requests
 
     def session(self, number: int, offset: int) -> list[Request] | None:
         """Counted from `offset`, and on round to it. A session played again has new content."""
@@ -34,6 +43,7 @@ class Playlist:
     def _has(self, index: int) -> bool:
         for recording in islice(self._unread, max(0, index + 1 - len(self._spool))):
             self._spool.add(0, recording)
+            self._requests += len(recording.requests)
         return index < len(self._spool)
 
 

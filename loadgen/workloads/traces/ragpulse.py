@@ -73,7 +73,7 @@ def _recordings(rows: Iterator[Row], rows_of: _Open) -> Iterator[Recording]:
     with closing(sqlite3.connect("")) as lengths:
         lengths.execute("CREATE TABLE chunks (id INTEGER PRIMARY KEY, tokens INTEGER)")
         for name, key in _CHUNK_FILES.items():
-            shape = msgspec.defstruct("Chunk", [(key, _Id), ("token_length", Tokens)])  # type: ignore[list-item]
+            shape = msgspec.defstruct("Chunk", [(key, _Id), ("token_length", Tokens)])
             chunks = (msgspec.structs.astuple(row.decode(shape)) for row in rows_of(name))
             lengths.executemany("INSERT OR REPLACE INTO chunks VALUES (?, ?)", chunks)
         for number, row in enumerate(rows):

@@ -108,6 +108,11 @@ def _body(row: Row, timed: bool, encode: Encode | None) -> Request:
     return Request(*pieces, output, (line.timestamp or 0) / 1000, body=sent)
 
 
+def _chat(messages: list[dict[str, str]]) -> dict[str, Any]:
+    """The reply is to be as long as the recorded one."""
+    return {"messages": list(messages), "ignore_eos": True}
+
+
 def _turns(row: Row, encode: Encode | None) -> Iterator[Request]:
     """One request for each reply to the user, with the recorded replies as its history."""
     messages: list[dict[str, str]] = []
@@ -117,7 +122,7 @@ def _turns(row: Row, encode: Encode | None) -> Iterator[Request]:
         if role is None:
             raise row.error(f"conversations[{index}].from: {turn.speaker!r} is not human, gpt or system")
         if role == "assistant" and messages and messages[-1]["role"] == "user":
-            yield Request(*joined(*pieces), _length(turn.value, encode), body={"messages": list(messages)})
+            yield Request(*joined(*pieces), _length(turn.value, encode), body=_chat(messages))
         messages.append({"role": role, "content": turn.value})
         pieces.append(_message(messages[-1], encode))
 
@@ -126,4 +131,4 @@ def _step(step: _Step, encode: Encode | None) -> Request:
     message = {"role": "user", "content": step.input}
     request = Request(*_message(message, encode), _length(step.output, encode), step.timestamp / 1e6)
     session = None if step.session_id is None else str(step.session_id)
-    return replace(request, session=session, body={"messages": [message]})
+    return replace(request, session=session, body=_chat([message]))

@@ -1,0 +1,1 @@
+"""The load client: plays a workload against an OpenAI-style server."""

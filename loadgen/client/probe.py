@@ -1,0 +1,108 @@
+"""Learns, before a run, what a server serves, which fields it takes and how it counts tokens."""
+
+import secrets
+from dataclasses import replace
+from typing import NamedTuple
+
+import aiohttp
+import msgspec
+
+from loadgen.client.options import ClientOptions
+from loadgen.client.prompts import Dialect, PromptWriter
+from loadgen.client.reply import Reply
+from loadgen.workloads.base import Request
+from loadgen.workloads.pieces import Encode, listed
+from replica.command.errors import UsageError, suggest
+
+EMULATOR = "kvroute-emulator"
+_SHORT, _LONG = 8, 72
+_TIMEOUT = aiohttp.ClientTimeout(total=120, sock_connect=10)
+
+
+class Server(NamedTuple):
+    url: str
+    dialect: Dialect
+    context: int | None
+    emulated: bool
+
+
+class _Model(msgspec.Struct):
+    id: str
+    max_model_len: int | None = None
+    owned_by: str | None = None
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
+class _Rejected(Exception):
+    pass
+
+
+async def probe(
+    session: aiohttp.ClientSession, url: str, options: ClientOptions, encode: Encode | None
+) -> Server:
+    try:
+        models = {model.id: model for model in await _models(session, url)}
+        name = options.model or next(iter(models), None)
+        if name is None:
+            raise UsageError(f"{url} lists no model at /v1/models; name one with --model")
+        model = models.get(name, _Model(name))
+        served = frozenset(() if options.model else models)
+        dialect = Dialect(name, options.prompts, served, extra=options.extra_body or {})
+        dialect = await _calibrate(session, url, dialect, encode)
+    except _Rejected as error:
+        unknown = models and name not in models
+        hint = suggest(str(name), models) if unknown else "; --model or --prompts may need another value"
+        raise UsageError(f"{url} rejected a trial request: {error}{hint}") from None
+    except (aiohttp.ClientError, OSError) as error:
+        raise UsageError(f"cannot reach {url}: {str(error) or 'no answer in time'}") from None
+    return Server(url, dialect, model.max_model_len, model.owned_by == EMULATOR)
+
+
+def _check_key(response: aiohttp.ClientResponse, url: str) -> None:
+    if response.status == 401:
+        raise UsageError(f"{url} wants a valid key (HTTP 401); give --api-key or set KVROUTE_API_KEY")
+
+
+async def _models(session: aiohttp.ClientSession, url: str) -> list[_Model]:
+    async with session.get(f"{url}/v1/models", timeout=_TIMEOUT, allow_redirects=False) as response:
+        _check_key(response, url)
+        try:
+            return msgspec.json.decode(await response.read(), type=_Models).data
+        except msgspec.DecodeError:
+            return []
+
+
+async def _calibrate(
+    session: aiohttp.ClientSession, url: str, dialect: Dialect, encode: Encode | None
+) -> Dialect:
+    """Two lengths give the template's tokens and the tokens per word, with no tokenizer on our side."""
+
+    async def count(words: int) -> int | None:
+        call = PromptWriter(secrets.token_hex(8), encode).call(Request(*listed([(0, words)]), 1), dialect)
+        async with session.post(
+            url + call.path, data=call.body, timeout=_TIMEOUT, allow_redirects=False
+        ) as response:
+            _check_key(response, url)
+            body, reply = await response.read(), Reply()
+        if 300 <= response.status < 500 and response.status != 429:
+            raise _Rejected(f"HTTP {response.status} {body.decode(errors='replace')[:300]!r}")
+        (reply.feed_whole if response.content_type == "application/json" else reply.feed)(body + b"\n")
+        return reply.usage.prompt_tokens
+
+    while True:
+        try:
+            short, long = await count(_SHORT), await count(_LONG)
+            break
+        except _Rejected:
+            if not dialect.stream_usage:
+                raise
+            dialect = replace(dialect, extended=False, stream_usage=dialect.extended)
+    if not short or not long or long <= short:
+        return dialect
+    per_word = (long - short) / (_LONG - _SHORT)
+    return replace(
+        dialect, tokens_per_word=per_word, template_tokens=max(0, round(short - _SHORT * per_word))
+    )
