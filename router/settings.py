@@ -22,7 +22,9 @@ from pydantic import (
 from replica.command.errors import suggest
 from replica.command.logs import LogOptions
 from replica.command.options import Options
-from replica.command.urls import ServerUrl, server_url
+from replica.command.urls import ServerUrl
+from replica.events.sources import SourceFlag
+from replica.store.connection import RedisUrl
 
 
 def _policy(name: str) -> str:
@@ -31,19 +33,6 @@ def _policy(name: str) -> str:
     if name not in POLICIES:
         raise ValueError(f"{name!r} is not a policy{suggest(name, POLICIES)}")
     return name
-
-
-def _endpoints(text: str) -> str:
-    url, _, endpoints = text.partition("=")
-    if not all(endpoint.startswith(("tcp://", "ipc://")) for endpoint in endpoints.split(",")):
-        raise ValueError(f"{text!r} should read like http://10.0.0.5:8000=tcp://10.0.0.5:5557")
-    return f"{server_url(url)}={endpoints}"
-
-
-def _redis_url(url: SecretStr) -> SecretStr:
-    if not url.get_secret_value().startswith(("redis://", "rediss://", "unix://")):
-        raise ValueError("it should start with redis://, rediss:// or unix://")
-    return url
 
 
 def _header_text(secret: SecretStr) -> SecretStr:
@@ -61,7 +50,6 @@ def _path(path: str) -> str:
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 Key = Annotated[SecretStr, AfterValidator(_header_text)]
-Endpoints = Annotated[str, AfterValidator(_endpoints)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)]
 
 
@@ -91,11 +79,13 @@ class Replicas(Options, title="replicas"):
         None, description="key for the replicas (default: the first --api-key)"
     )
     worker_ca_path: FilePath | None = Field(None, description="trust this PEM file for https replicas")
-    kv_event_source: list[Endpoints] = Field(
+    kv_event_source: list[SourceFlag] = Field(
         [], title="URL=ENDPOINT", description="a replica's event socket, where it does not name it itself"
     )
-    kv_event_replay_source: list[Endpoints] = Field([], title="URL=ENDPOINT", description="its replay socket")
-    redis_url: Annotated[SecretStr, AfterValidator(_redis_url)] | None = Field(
+    kv_event_replay_source: list[SourceFlag] = Field(
+        [], title="URL=ENDPOINT", description="its replay socket"
+    )
+    redis_url: RedisUrl | None = Field(
         None, description="read the replicas' events, and share load with other routers, through Redis"
     )
     redis_password: SecretStr | None = Field(None, description="its password, if not in the URL")

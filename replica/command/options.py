@@ -86,7 +86,8 @@ def describe(error: ErrorDetails, model: type[BaseModel], origins: dict[str, str
         return f"{where} is not a setting{suggest(str(error['loc'][-1]), _keys_beside(model, error['loc']))}"
     if error["type"] == "literal_error":
         choices = re.findall(r"'([^']*)'", error["ctx"]["expected"])
-        return f"{where}: {error['input']!r} is not one of {', '.join(choices)}{suggest(str(error['input']), choices)}"
+        given = str(error["input"])
+        return f"{where}: {given!r} is not one of {', '.join(choices)}{suggest(given, choices)}"
     return f"{where}: {message[0].lower()}{message[1:]}"
 
 

@@ -1,0 +1,1 @@
+"""The admin port: everything that inspects or changes the router."""

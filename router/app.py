@@ -1,0 +1,130 @@
+"""The router put together, and its life from the first probe to the last stream."""
+
+import asyncio
+import logging
+import socket
+import ssl
+from contextlib import suppress
+from functools import partial
+
+from policies.pool import Pool, Tuning
+from router.admin.control import Control, MetricSource
+from router.admin.explain import Explain
+from router.admin.server import AdminServer
+from router.admin.workers import Workers
+from router.fleet.catalog import Catalog
+from router.fleet.membership import Fleet
+from router.http.server import Limits, Server
+from router.metrics import export
+from router.prompts.reader import PromptReader
+from router.proxy.gateway import Gateway
+from router.settings import Settings
+from router.sync.feeds import Feeds
+from router.sync.routers import Routers
+from router.tasks import Tasks
+from router.tenants.directory import Directory
+
+log = logging.getLogger(__name__)
+
+WARM_UP_SECS = 5.0
+
+
+class Router:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.tenants = Directory(settings)
+        self.reader = PromptReader(
+            deadline=settings.tokenize_timeout_secs,
+            chat_template=settings.chat_template,
+            content_format=settings.chat_template_content_format,
+            template_kwargs=settings.default_chat_template_kwargs,
+            max_body_bytes=settings.max_payload_size,
+        )
+        password = settings.redis_password.get_secret_value() if settings.redis_password else None
+        self.feeds = Feeds(settings.redis_url, password)
+        self.catalog = Catalog(settings.policy, _tuning(settings), self.reader, settings.tokenizer)
+        self.fleet = Fleet(settings, self.catalog, self.feeds)
+        self.routers = Routers(self.feeds, self._pools, self._heard)
+        self.gateway = Gateway(settings, self.fleet, self.reader, self.tenants, self.routers)
+        self.server = Server(self.gateway, _limits(settings))
+        self.admin = AdminServer(settings)
+        self._tasks = Tasks()
+        sources: list[MetricSource] = [
+            partial(export.requests, self.gateway),
+            partial(export.replicas, self.gateway),
+            partial(export.router, self.gateway, self.server),
+        ]
+        for part in (Control(self.gateway, sources), Workers(self.fleet), Explain(self.gateway)):
+            self.admin.app.add_routes(part.routes())
+
+    async def start(self) -> None:
+        await self.feeds.start()
+        await self.routers.start()
+        for url in self.settings.worker_urls:
+            self.fleet.add(url)
+        self._tasks.start(self.tenants.follow())
+        self._tasks.start(self._warm_up())
+
+    async def listen(
+        self, main: socket.socket, admin: socket.socket, tls: ssl.SSLContext | None = None
+    ) -> None:
+        await self.server.listen(main, tls)
+        await self.admin.listen(admin)
+
+    async def drain(self) -> None:
+        """Fail readiness, stop accepting once that has spread, and let what is held or running finish."""
+        self.gateway.stopping = self.server.closing = True
+        await asyncio.sleep(self.settings.shutdown_delay_secs)
+        self.server.stop_listening()
+        if self.settings.admin_fd is not None:  # our successor answers on the same socket
+            await self.admin.close()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.settings.shutdown_grace_period_secs):
+                while self.server.connections:
+                    await asyncio.sleep(0.05)
+
+    async def close(self) -> None:
+        if busy := self.server.busy:
+            log.warning("stopping with requests unfinished", extra={"requests": busy})
+        self.server.close()
+        await self.admin.close()
+        await self._tasks.close()
+        await self.fleet.close()
+        await self.catalog.close()
+        await self.routers.close()
+        await self.feeds.close()
+        self.reader.close()
+
+    async def _warm_up(self) -> None:
+        """The first request should find the index loaded, but a slow download must not keep it waiting."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.fleet.settled(), WARM_UP_SECS)
+        self.gateway.warm.set()
+
+    def _pools(self) -> dict[str, Pool]:
+        return {model: dispatcher.pool for model, dispatcher in self.catalog.dispatchers.items()}
+
+    def _heard(self, pool: Pool) -> None:
+        for dispatcher in self.catalog.dispatchers.values():
+            if dispatcher.pool is pool:
+                dispatcher.poke()
+
+
+def _tuning(settings: Settings) -> Tuning:
+    return Tuning(
+        max_hold_secs=settings.max_hold_secs,
+        ttft_target_secs=settings.ttft_target_secs,
+        tpot_target_secs=settings.tpot_target_secs,
+        queue_size=settings.queue_size,
+        # The other half stays free, so that a full queue does not lock out more urgent requests.
+        queue_bytes=settings.max_buffered_size // 2,
+    )
+
+
+def _limits(settings: Settings) -> Limits:
+    return Limits(
+        settings.max_payload_size,
+        settings.max_buffered_size,
+        settings.max_connections,
+        settings.client_timeout_secs,
+    )

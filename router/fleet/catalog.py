@@ -1,0 +1,100 @@
+"""The models behind the router: a pool and a tokenizer for each, found by any name that a request may use."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from policies.pool import Pool, Tuning
+from router.fleet.models import Served
+from router.prompts.reader import PromptReader
+from router.proxy.dispatcher import Dispatcher
+from router.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+RELOAD_SECS = (30, 120, 600)
+
+
+class Catalog:
+    def __init__(self, policy: str, tuning: Tuning, reader: PromptReader, tokenizers: list[str]) -> None:
+        self.policy = policy
+        self.tuning = tuning
+        self.dispatchers: dict[str, Dispatcher] = {}
+        """By model; under "" are the servers that name none."""
+        self.adapters: frozenset[str] = frozenset()
+        self.cards: list[dict[str, Any]] = []
+        self.uniform = True
+        """Every replica lists the same models."""
+        self.tokenizer_problems: dict[str, str] = {}
+        self._by_name: dict[str, Dispatcher] = {}
+        self._reader = reader
+        self._sources = {
+            model: source for model, _, source in (entry.rpartition("=") for entry in tokenizers)
+        }
+        self._loading: dict[str, tuple[tuple[str, ...], asyncio.Task[None], asyncio.Event]] = {}
+        self._tasks = Tasks()
+
+    def dispatcher(self, model: str) -> Dispatcher:
+        if model not in self.dispatchers:
+            self.dispatchers[model] = Dispatcher(model, Pool(self.policy, self.tuning))
+        return self.dispatchers[model]
+
+    def find(self, name: str | None) -> Dispatcher | None:
+        """With one pool, every name goes to it: the engine knows best which it serves."""
+        if name in self._by_name:
+            return self._by_name[name]
+        if name is None or len(self.dispatchers) == 1:
+            return next(iter(self.dispatchers.values()), None)
+        return self.dispatchers.get("")
+
+    def update(self, served: Iterable[Served]) -> None:
+        """Take what all the replicas serve now."""
+        kinds = list(dict.fromkeys(served))
+        self.uniform = len(kinds) <= 1
+        self.adapters = frozenset().union(*(kind.adapters for kind in kinds))
+        self.cards = list({card["id"]: card for kind in kinds for card in kind.cards}.values())
+        self._by_name = {name: self.dispatcher(k.model) for k in kinds for name in (*k.names, *k.adapters)}
+        models = {kind.model: kind for kind in kinds}
+        for model in self.dispatchers.keys() - models.keys():
+            self.dispatchers.pop(model).poke()
+            self.tokenizer_problems.pop(model, None)
+            if model in self._loading:
+                self._loading.pop(model)[1].cancel()
+        for model, kind in models.items():
+            names = tuple(name for name, found in self._by_name.items() if found.model == model)
+            self._want_tokenizer(model, names, self._sources.get(model) or self._sources.get("") or kind.root)
+
+    async def tokenizers_tried(self) -> None:
+        for _, _, tried in list(self._loading.values()):
+            await tried.wait()
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def _want_tokenizer(self, model: str, names: tuple[str, ...], source: str | None) -> None:
+        if source is None or source == "none":
+            self.tokenizer_problems[model] = "turned off" if source else "the replica does not name its model"
+            return
+        if model in self._loading:
+            wanted, task, _ = self._loading[model]
+            if set(names) <= set(wanted):
+                return
+            task.cancel()
+        tried = asyncio.Event()
+        self._loading[model] = names, self._tasks.start(self._load(model, names, source, tried)), tried
+
+    async def _load(self, model: str, names: tuple[str, ...], source: str, tried: asyncio.Event) -> None:
+        pauses = iter(RELOAD_SECS)
+        while problem := await self._reader.load(names or (source,), source):
+            if self.tokenizer_problems.get(model) != problem:
+                log.warning(
+                    "no tokenizer, so prompts are matched by their text; --tokenizer names one",
+                    extra={"model": model, "problem": problem},
+                )
+            self.tokenizer_problems[model] = problem
+            tried.set()
+            await asyncio.sleep(next(pauses, RELOAD_SECS[-1]))
+        self.tokenizer_problems.pop(model, None)
+        tried.set()
+        log.info("tokenizer loaded", extra={"model": model, "source": source})

@@ -1,0 +1,113 @@
+"""One server: the connections to it, and what we learn by asking it."""
+
+import asyncio
+import ssl
+from time import monotonic
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from router.fleet.engine import Engine
+from router.fleet.health import Health, Standing
+from router.fleet.models import Served, read_models
+from router.fleet.scrape import Scrape, read_metrics
+from router.http.messages import JSON
+from router.http.upstream import Fetched, Upstream
+from router.settings import Settings
+
+if TYPE_CHECKING:
+    from router.proxy.relay import Attempt
+
+TEST_SECS = 10.0
+
+
+class Replica:
+    def __init__(self, url: str, settings: Settings, tls: ssl.SSLContext | None) -> None:
+        self.url = url
+        self.tls = tls
+        self.upstream = Upstream(url, settings.pool_idle_timeout_secs, tls)
+        self.health = Health()
+        self.served: Served | None = None
+        self.scrape = Scrape()
+        self.engines: list[Engine] = []
+        self.attempts: set[Attempt] = set()
+        self.draining = False
+        self.wake = asyncio.Event()
+        """Set to have it probed now."""
+        self._probed = asyncio.Event()
+        self._settings = settings
+        key = settings.replica_key
+        self._auth = b"authorization: Bearer %b\r\n" % key.encode() if key else b""
+
+    async def probe(self) -> bool:
+        """Ask whether it is well, and note the answer."""
+        probed, self._probed = self._probed, asyncio.Event()
+        try:
+            status = (await self._get(self._settings.health_check_endpoint)).status
+            # A server with no such path, or one that wants a key for it, has still shown that it is up.
+            if status < 500:
+                self.health.passed()
+            else:
+                self.health.failed(f"its health check answers {status}", monotonic())
+        except TimeoutError:
+            now = monotonic()
+            if any(now - engine.watchdog.heard < 1 for engine in self.engines):
+                self.health.passed()  # a busy server answers late, but its output still comes
+            else:
+                self.health.timed_out(now)
+        except OSError as error:
+            self.unreachable(error)
+        probed.set()
+        return self.health.standing is Standing.GOOD
+
+    def unreachable(self, error: OSError) -> None:
+        self.health.failed(f"cannot connect: {error.strerror or error or 'timed out'}", monotonic())
+
+    async def died_since(self, since: float) -> bool:
+        """As a fresh probe shows."""
+        if self.health.died < since and not self.draining:
+            self.wake.set()
+            await asyncio.wait([waiting := asyncio.ensure_future(self._probed.wait())], timeout=3)
+            waiting.cancel()
+        return self.health.died >= since
+
+    async def ask_models(self) -> Served | None:
+        """None if it could not answer just now."""
+        try:
+            reply = await self._get("/v1/models")
+        except OSError:
+            return None
+        return None if reply.status in (429, 502, 503, 504) else read_models(reply.body)
+
+    async def ask_metrics(self) -> Scrape | None:
+        try:
+            reply = await self._get("/metrics")
+        except OSError:
+            return None
+        return read_metrics(reply.body)
+
+    async def test(self, engine: Engine) -> None:
+        """Have a silent engine make one token. That tells a hang from a long reply that is not streamed."""
+        model = {"model": self.served.model} if self.served and self.served.model else {}
+        body = msgspec.json.encode({**model, "prompt": "?", "max_tokens": 1})
+        lines = self._auth + JSON + engine.rank_line + b"x-request-id: kvroute-health\r\n"
+        try:
+            works = (
+                await self.upstream.fetch(b"POST", b"/v1/completions", lines, TEST_SECS, body)
+            ).status == 200
+        except TimeoutError:
+            return
+        except OSError:
+            works = False
+        if works:
+            engine.watchdog.alive(monotonic())
+        else:
+            engine.watchdog.cannot_ask(
+                engine.metrics.progress is not None, bool(engine.bookings), monotonic()
+            )
+            await asyncio.sleep(1)
+
+    async def _get(self, path: str) -> Fetched:
+        return await self.upstream.fetch(
+            b"GET", path.encode(), self._auth, self._settings.health_check_timeout_secs
+        )

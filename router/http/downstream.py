@@ -1,0 +1,318 @@
+"""One client connection: whole requests in, one reply at a time out."""
+
+import asyncio
+from collections import deque
+from math import inf
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+import httptools
+
+from router.http.messages import MAX_HEAD_BYTES, Headers, Reply, status_line
+
+if TYPE_CHECKING:
+    from router.http.server import Server
+
+# Longer than the load balancers in front of us keep theirs, or they would send into a closing socket.
+IDLE_SECS = 620.0
+# A client that is still sending would get a reset instead of our refusal, so we read on for a while.
+LINGER_SECS = 5.0
+# At shutdown, an idle connection may have a request on its way.
+RETIRE_SECS = 1.0
+SLOWEST_BYTES_PER_SEC = 4096
+SMALL_PIECE = 4096
+
+
+class Request:
+    __slots__ = ("began", "body", "context", "headers", "keep_alive", "method", "old", "reply", "size", "url")
+
+    def __init__(self) -> None:
+        self.began = monotonic()
+        self.method = self.url = b""
+        self.headers: Headers = {}
+        self.body: list[bytes] = []
+        self.size = 0
+        """Body bytes counted against the server's budget."""
+        self.keep_alive = False
+        self.old = False
+        """HTTP/1.0, which has no chunks."""
+        self.reply: Reply | None = None
+        """Set when it was settled before its body was read."""
+        self.context: Any = None
+        """The handler's own."""
+
+
+class Source(Protocol):
+    """Where a streamed reply comes from."""
+
+    def pause(self) -> None: ...
+    def resume(self) -> None: ...
+
+
+class Downstream(asyncio.Protocol):
+    _transport: asyncio.Transport
+
+    def __init__(self, server: "Server") -> None:
+        self._server = server
+        self._parser = httptools.HttpRequestParser(self)
+        self._incoming: Request | None = None
+        self._in_body = False
+        self._overhead = 0  # bytes since the last that were body: a head, chunk sizes or trailers
+        self._requests: deque[Request] = deque()  # the first is being answered
+        self._task: asyncio.Task[None] | None = None
+        self._deaf = False
+        self._chunked = False
+        self._source: Source | None = None
+        self.read_by = server.now + server.limits.stall_secs
+        self.write_by = inf
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests) or self._incoming is not None
+
+    @property
+    def blocked(self) -> bool:
+        """The client is not keeping up with what we write."""
+        return self.write_by != inf
+
+    # Answering
+
+    def send(self, reply: Reply) -> None:
+        framing = b"" if reply.status in (204, 304) else b"content-length: %d\r\n" % len(reply.body)
+        head = self._head(reply.status, reply.lines, framing)
+        self._transport.writelines((head,) if self._requests[0].method == b"HEAD" else (head, reply.body))
+
+    def start_stream(self, status: int, lines: bytes) -> None:
+        request = self._requests[0]
+        self._chunked = not request.old
+        request.keep_alive &= self._chunked
+        self._transport.write(self._head(status, lines, b"transfer-encoding: chunked\r\n" * self._chunked))
+
+    def pace(self, source: Source | None) -> None:
+        """Pause `source` whenever the client falls behind."""
+        self._source = source
+        if source and self.blocked:
+            source.pause()
+
+    def write(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+
+    def end_stream(self) -> None:
+        if self._chunked:
+            self.write(b"")
+
+    def break_stream(self) -> None:
+        """End without the last chunk, which is how HTTP says that a reply is cut."""
+        self._requests[0].keep_alive = False
+
+    def drop_body(self, request: Request) -> None:
+        self._server.buffered -= request.size
+        request.size, request.body = 0, []
+
+    def _head(self, status: int, lines: bytes, framing: bytes) -> bytes:
+        request = self._requests[0]
+        if self._server.closing or not request.keep_alive:
+            request.keep_alive = False
+            framing += b"connection: close\r\n"
+        elif request.old:
+            framing += b"connection: keep-alive\r\n"
+        return b"%b%b%b\r\n" % (status_line(status), lines, framing)
+
+    def _queue(self, request: Request) -> None:
+        self._incoming, self._in_body, self._overhead, self.read_by = None, False, 0, inf
+        self._requests.append(request)
+        if self._task is None:
+            self._task = self._server.loop.create_task(self._answer())
+        else:
+            self._transport.pause_reading()
+
+    async def _answer(self) -> None:
+        try:
+            while self._requests:
+                request = self._requests[0]
+                if request.reply is None:
+                    await self._server.handler.serve(request, self)
+                else:
+                    self.send(request.reply)
+                self.drop_body(self._requests.popleft())
+                if not request.keep_alive:
+                    self._hang_up()
+                    return
+                if self.blocked:  # else pipelined requests would pile up replies without bound
+                    self._transport.pause_reading()
+                else:
+                    self._transport.resume_reading()
+        except Exception:
+            self.abort()
+            raise
+        self._task = None
+        wait = self._server.limits.stall_secs if self._incoming else IDLE_SECS
+        self.read_by = self._server.now + (RETIRE_SECS if self._server.closing and not self.busy else wait)
+
+    # Ending
+
+    def retire(self) -> None:
+        if not self.busy:
+            self.read_by = min(self.read_by, self._server.now + RETIRE_SECS)
+
+    def expire(self) -> None:
+        if self._incoming and not self._requests and not self.blocked:
+            self._refuse(408, "The request arrived too slowly.")
+        elif self._requests and self.write_by >= self._server.now:
+            self.read_by = inf  # we are the ones who stopped reading
+        else:
+            self.abort()
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def _hang_up(self) -> None:
+        self.read_by = self._server.now + (LINGER_SECS if self._deaf else self._server.limits.stall_secs)
+        self._discard()
+        if self._deaf and self._transport.can_write_eof():
+            self._transport.resume_reading()
+            self._transport.write_eof()
+        elif not self._deaf:
+            self._transport.close()
+        self._deaf = True
+
+    def _discard(self) -> None:
+        for request in (*self._requests, self._incoming):
+            if request:
+                self.drop_body(request)
+        self._requests.clear()
+        self._incoming = None
+
+    def _refuse(self, status: int, message: str) -> None:
+        request = self._incoming or Request()
+        self._settle(request, self._server.handler.refuse(request, status, message))
+
+    def _settle(self, request: Request, reply: Reply) -> None:
+        """Answer without reading the rest, after which the connection cannot be used."""
+        self.drop_body(request)
+        request.reply, request.keep_alive, self._deaf = reply, False, True
+        self._queue(request)
+
+    # The transport's calls
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._server.connections.add(self)
+        if len(self._server.connections) > self._server.limits.connections:
+            self._refuse(503, "The router has too many open connections (--max-connections).")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.connections.discard(self)
+        if self._task:
+            self._task.cancel()
+        self._discard()
+        del self._parser  # it refers back to us
+
+    def data_received(self, data: bytes) -> None:
+        if self._deaf:
+            return
+        self._overhead += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserCallbackError:
+            raise
+        except httptools.HttpParserError as error:
+            if not self._deaf:
+                self._refuse(400, f"The request is not valid HTTP: {error}.")
+        else:
+            if self._overhead > 2 * MAX_HEAD_BYTES and self._incoming and not self._deaf:
+                self._refuse(431, f"The request's headers are over {MAX_HEAD_BYTES} bytes.")
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """llhttp stops before the body of a request that offers an upgrade, as Java's client does for h2c."""
+        if self._deaf or self._incoming is None:
+            return
+        headers = self._incoming.headers
+        framing = [
+            b"%b: %b\r\n" % (n, headers[n]) for n in (b"content-length", b"transfer-encoding") if n in headers
+        ]
+        self._parser = httptools.HttpRequestParser(self)
+        self.data_received(b"POST / HTTP/1.1\r\n%b\r\n%b" % (b"".join(framing), rest))
+
+    def pause_writing(self) -> None:
+        self.write_by = self._server.now + self._server.limits.stall_secs
+        if self._source:
+            self._source.pause()
+
+    def resume_writing(self) -> None:
+        self.write_by = inf
+        if self._source:
+            self._source.resume()
+        if len(self._requests) < 2:
+            self._transport.resume_reading()
+
+    # The parser's calls
+
+    def on_message_begin(self) -> None:
+        if self._incoming is None and not self._deaf:
+            self._incoming = Request()
+            self.read_by = self._server.now + self._server.limits.stall_secs
+
+    def on_url(self, url: bytes) -> None:
+        if self._incoming and not self._in_body:
+            self._incoming.url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._incoming and not self._in_body:  # trailers are dropped
+            headers, name = self._incoming.headers, name.lower()
+            headers[name] = headers[name] + b", " + value if name in headers else value
+
+    def on_headers_complete(self) -> None:
+        request, parser = self._incoming, self._parser
+        if request is None or self._in_body:
+            return
+        self._in_body = True
+        request.method, request.keep_alive = parser.get_method(), parser.should_keep_alive()
+        request.old = parser.get_http_version() != "1.1"
+        headers, coding = request.headers, request.headers.get(b"transfer-encoding")
+        length = int(headers.get(b"content-length", 0))
+        if (
+            self._overhead
+            > MAX_HEAD_BYTES
+            < len(request.url) + sum(len(n) + len(v) for n, v in headers.items())
+        ):
+            self._refuse(431, f"The request's headers are over {MAX_HEAD_BYTES} bytes.")
+        elif coding is not None and (request.old or coding.strip().lower() != b"chunked"):
+            self._refuse(400, "The only transfer encoding allowed is chunked, over HTTP/1.1.")
+        elif reply := self._server.handler.admit(request):
+            request.reply = reply
+            if length > MAX_HEAD_BYTES or coding or b"expect" in headers:
+                self._settle(request, reply)
+        elif self._has_room(length, length) and b"expect" in headers and not (self._requests or request.old):
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        self._overhead = 0
+
+    def on_body(self, data: bytes) -> None:
+        request, server, size = self._incoming, self._server, len(data)
+        self._overhead = 0
+        if request is None or request.reply or not self._has_room(request.size + size, size):
+            return
+        request.size += size
+        server.buffered += size
+        if request.body and len(request.body[-1]) + size < SMALL_PIECE:
+            request.body[-1] += data  # tiny chunks would cost many times their size
+        else:
+            request.body.append(data)
+        self.read_by = min(self.read_by + size / SLOWEST_BYTES_PER_SEC, server.now + server.limits.stall_secs)
+
+    def on_message_complete(self) -> None:
+        if self._incoming and not self._parser.should_upgrade():
+            self._queue(self._incoming)
+
+    def _has_room(self, body: int, more: int) -> bool:
+        limits = self._server.limits
+        if body > limits.body_bytes:
+            self._refuse(
+                413, f"The body is over the limit of {limits.body_bytes} bytes (--max-payload-size)."
+            )
+        elif self._server.buffered + more > limits.buffered_bytes:
+            self._refuse(503, "The router has no room for more request bodies (--max-buffered-size).")
+        return not self._deaf

@@ -1,0 +1,50 @@
+"""What both sides of the relay share: headers, and replies that are whole in memory."""
+
+from http import HTTPStatus
+from typing import NamedTuple, TypeAlias
+
+Headers: TypeAlias = dict[bytes, bytes]
+"""By lower-case name."""
+
+MAX_HEAD_BYTES = 64 << 10
+
+# These describe one connection (RFC 9110, 7.6.1), or framing that we write anew.
+HOP_HEADERS = frozenset(
+    {
+        b"connection",
+        b"content-length",
+        b"expect",
+        b"host",
+        b"http2-settings",
+        b"keep-alive",
+        b"proxy-authenticate",
+        b"proxy-authorization",
+        b"proxy-connection",
+        b"te",
+        b"trailer",
+        b"transfer-encoding",
+        b"upgrade",
+    }
+)
+JSON = b"content-type: application/json\r\n"
+
+_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes = b""
+    lines: bytes = b""
+    """Header lines, each ending in CRLF."""
+
+
+def status_line(status: int) -> bytes:
+    return b"HTTP/1.1 %d %b\r\n" % (status, _PHRASES.get(status, b""))
+
+
+def header_lines(headers: Headers, dropped: frozenset[bytes]) -> bytes:
+    """The headers to pass on: all but `dropped` and those that `Connection` names."""
+    named = headers.get(b"connection")
+    if named is not None and named != b"keep-alive":
+        dropped = dropped.union(name.strip() for name in named.lower().split(b","))
+    return b"".join([b"%b: %b\r\n" % header for header in headers.items() if header[0] not in dropped])

@@ -1,0 +1,74 @@
+"""The listener for clients: its connections, their deadlines, and the memory that their bodies take."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Coroutine
+from typing import Any, NamedTuple, Protocol
+
+from router.http.downstream import Downstream, Request
+from router.http.messages import Reply
+
+SWEEP_SECS = 0.5
+
+
+class Handler(Protocol):
+    def admit(self, request: Request) -> Reply | None:
+        """Judge a request by its head. A reply settles it, and its body is not kept."""
+
+    def refuse(self, request: Request, status: int, message: str) -> Reply:
+        """Word an error that the HTTP layer found."""
+
+    def serve(self, request: Request, client: Downstream) -> Coroutine[Any, Any, None]:
+        """Answer through `client`. Cancelled if the client leaves."""
+
+
+class Limits(NamedTuple):
+    body_bytes: int
+    buffered_bytes: int
+    connections: int
+    stall_secs: float
+
+
+class Server:
+    def __init__(self, handler: Handler, limits: Limits) -> None:
+        self.handler = handler
+        self.limits = limits
+        self.loop = asyncio.get_running_loop()
+        self.connections: set[Downstream] = set()
+        self.buffered = 0
+        self.closing = False
+        """Each reply now ends its connection."""
+        self.now = self.loop.time()
+        """A coarse clock: one sweep enforces all deadlines, so that a request needs no timer."""
+        self._listener: asyncio.Server | None = None
+        self._sweeper: asyncio.TimerHandle | None = None
+
+    async def listen(self, sock: socket.socket, tls: ssl.SSLContext | None = None) -> None:
+        self._sweep()
+        self._listener = await self.loop.create_server(
+            lambda: Downstream(self), sock=sock, ssl=tls, backlog=4096
+        )
+
+    @property
+    def busy(self) -> int:
+        return sum(connection.busy for connection in self.connections)
+
+    def stop_listening(self) -> None:
+        self.closing = True
+        if self._listener:
+            self._listener.close()
+        for connection in self.connections:
+            connection.retire()
+
+    def close(self) -> None:
+        if self._sweeper:
+            self._sweeper.cancel()
+        for connection in list(self.connections):
+            connection.abort()
+
+    def _sweep(self) -> None:
+        self.now = now = self.loop.time()
+        self._sweeper = self.loop.call_later(SWEEP_SECS, self._sweep)
+        for connection in [c for c in self.connections if c.read_by < now or c.write_by < now]:
+            connection.expire()

@@ -1,0 +1,1 @@
+"""What the router counts, and its Prometheus form."""

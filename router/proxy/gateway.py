@@ -1,0 +1,160 @@
+"""The main port: which paths exist, who may call them, and what all requests share."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from math import ceil
+from time import monotonic
+from typing import Any
+
+import msgspec
+
+from router.apis.base import Api
+from router.apis.routes import DEFAULT, ROUTES
+from router.fleet.membership import Fleet
+from router.http.downstream import Downstream, Request
+from router.http.messages import JSON, Reply
+from router.metrics.stats import Stats
+from router.prompts.reader import PromptReader
+from router.proxy import stored
+from router.proxy.errors import RefusedError
+from router.proxy.exchange import Exchange
+from router.proxy.faults import Quarantine, RetryBudget
+from router.proxy.headers import HeaderRules
+from router.settings import Settings
+from router.sync.routers import Routers
+from router.tenants.directory import Directory
+
+log = logging.getLogger(__name__)
+
+# Paths are compared as they were sent, so no other spelling of a control path can slip through.
+INFERENCE = {path.encode(): api for path, api in ROUTES.items()}
+READINESS = {b"/health", b"/readiness", b"/ping", b"/health_generate"}
+ASKED_OF_A_REPLICA = {b"/v1/models", b"/version"}
+ASK_SECS = 5.0
+
+
+class Gateway:
+    def __init__(
+        self, settings: Settings, fleet: Fleet, reader: PromptReader, tenants: Directory, routers: Routers
+    ) -> None:
+        self.fleet = fleet
+        self.reader = reader
+        self.tenants = tenants
+        self.routers = routers
+        self.headers = HeaderRules(settings)
+        self.stats = Stats()
+        self.retry_budget = RetryBudget()
+        self.quarantine = Quarantine()
+        self.max_retries = 0 if settings.disable_retries else settings.retry_max_retries
+        self.timeout = settings.request_timeout_secs
+        self.warm = asyncio.Event()
+        self.stopping = False
+        self.observers: list[Callable[[Exchange], None]] = [self.stats.count]
+        """Each sees every finished exchange."""
+        self._access_log = settings.access_log or settings.log_level == "debug"
+
+    @property
+    def unready(self) -> str | None:
+        """Why this router should get no traffic."""
+        if self.stopping:
+            return "shutting down"
+        if not self.warm.is_set():
+            return "starting"
+        return None if any(engine.available for engine in self.fleet.engines) else "no replica is available"
+
+    def admit(self, request: Request) -> Reply | None:
+        path, method = request.url.partition(b"?")[0], request.method
+        api = INFERENCE.get(path) if method == b"POST" else None
+        if api is None:
+            if method in (b"GET", b"HEAD") and (path in READINESS or path == b"/liveness"):
+                return self.probe(path)
+            if method == b"OPTIONS" and (
+                path in INFERENCE or path in ASKED_OF_A_REPLICA or stored.is_path(path)
+            ):
+                return self.headers.preflight(request.headers)
+            if stored.is_route(method, path):
+                api = stored.RESPONSES
+            elif method != b"GET" or path not in ASKED_OF_A_REPLICA:
+                known = path in INFERENCE or path in ASKED_OF_A_REPLICA
+                return Reply(
+                    405 if known else 404,
+                    b'{"detail":"%b"}' % (b"Method Not Allowed" if known else b"Not Found"),
+                    JSON,
+                )
+        tenant = self.tenants.identify(request.headers)
+        if tenant is None:
+            return self.refuse(request, 401, "The API key is missing or not valid.")
+        if api is not None:
+            request.context = api, tenant
+        return None
+
+    def serve(self, request: Request, client: Downstream) -> Coroutine[Any, Any, None]:
+        if request.context is None:
+            return self._ask(request, client)
+        api, tenant = request.context
+        return Exchange(self, request, api, tenant, self.headers.request_id(request.headers)).run(client)
+
+    def refuse(self, request: Request, status: int, message: str) -> Reply:
+        self.stats.turned_away[status] += 1
+        api = INFERENCE.get(request.url.partition(b"?")[0], DEFAULT)
+        error = RefusedError(status, message, retry_after=1 if status == 503 else None)
+        return self.error(request, api, error, self.headers.request_id(request.headers))
+
+    def error(self, request: Request, api: Api, error: RefusedError, request_id: bytes) -> Reply:
+        lines = b"%bx-request-id: %b\r\n%b" % (JSON, request_id, self.headers.cors(request.headers))
+        if error.retry_after is not None:
+            lines += b"retry-after: %d\r\n" % max(1, ceil(error.retry_after))
+        if error.status == 401:
+            lines += b"www-authenticate: Bearer\r\n"
+        return Reply(error.status, api.error_body(error.status, error.message), lines)
+
+    def probe(self, path: bytes) -> Reply:
+        trouble = None if path == b"/liveness" else self.unready
+        return Reply(503 if trouble else 200, msgspec.json.encode({"status": trouble or "ok"}), JSON)
+
+    def finish(self, exchange: Exchange) -> None:
+        """The last phase, on every way out."""
+        for observe in self.observers:
+            observe(exchange)
+        failed = exchange.status >= 500 or exchange.fault is not None
+        if failed or self._access_log:
+            booking, job = exchange.booking, exchange.job
+            fields = {
+                "request_id": exchange.request_id.decode(),
+                "api": exchange.api.name,
+                "status": exchange.status,
+                "tenant": exchange.tenant.name,
+                "replica": booking and booking.target.name,
+                "prompt_tokens": job and job.prompt.length,
+                "expected_cached_tokens": booking and booking.match.cached,
+                "cached_tokens": booking and booking.cached_tokens,
+                "held_ms": round(exchange.held * 1000),
+                "total_ms": round((monotonic() - exchange.request.began) * 1000),
+                "faults": [f"{attempt.engine.name} {fault.value}" for attempt, fault in exchange.failures],
+            }
+            log.log(
+                logging.WARNING if failed else logging.INFO,
+                "request failed" if failed else "request",
+                extra=fields,
+            )
+        exchange.failures = ()  # they refer back to it
+
+    async def _ask(self, request: Request, client: Downstream) -> None:
+        """A question that any replica can answer, and that takes no engine time."""
+        await self.warm.wait()
+        catalog = self.fleet.catalog
+        if request.method == b"GET" and request.url.startswith(b"/v1/models") and not catalog.uniform:
+            listing = msgspec.json.encode({"object": "list", "data": catalog.cards})
+            return client.send(Reply(200, listing, JSON + self.headers.cors(request.headers)))
+        lines = self.headers.for_replica(request.headers, self.headers.request_id(request.headers))
+        for replica in list(dict.fromkeys(e.replica for e in self.fleet.engines if e.available))[:3]:
+            try:
+                status, headers, body = await replica.upstream.fetch(
+                    request.method, request.url, lines, ASK_SECS
+                )
+            except OSError:
+                self.fleet.suspect(replica)
+            else:
+                return client.send(Reply(status, body, self.headers.for_client(headers, request.headers)))
+        return client.send(self.refuse(request, 503, "No replica is available."))

@@ -1,0 +1,202 @@
+"""One try of a request on one engine.
+
+vLLM says 200 before it has done anything, so nothing goes to the client until the first output event,
+or the end of a reply that is not streamed. Until that commit, any fault leaves the request free to move.
+"""
+
+import asyncio
+from time import monotonic
+from typing import TYPE_CHECKING, cast
+
+from policies.jobs import Booking, Outcome
+from router.apis.base import Signal, Usage
+from router.fleet.engine import Engine
+from router.http.messages import Headers, Reply
+from router.http.upstream import Connection
+from router.proxy.events import EventSplitter
+from router.proxy.faults import Fault
+
+if TYPE_CHECKING:
+    from router.proxy.exchange import Exchange
+
+# Past these we commit without waiting: memory stays bounded, and keep-alive comments do their job.
+MAX_WITHHELD_BYTES = 16 << 20
+MAX_WITHHELD_SECS = 25.0
+MAX_EVENT_BYTES = 64 << 20
+
+
+class Attempt:
+    __slots__ = (
+        "_api",
+        "_client",
+        "_connection",
+        "_done",
+        "_exchange",
+        "_headers",
+        "_progress",
+        "_relayed",
+        "_splitter",
+        "_withheld",
+        "_withheld_bytes",
+        "booking",
+        "check_by",
+        "committed",
+        "engine",
+        "flowing",
+        "outcome",
+        "reply",
+        "status",
+        "usage",
+    )
+
+    def __init__(self, exchange: "Exchange", booking: Booking) -> None:
+        self.booking = booking
+        self.engine = cast(Engine, booking.target)
+        self.status = 0
+        self.committed = False
+        self.flowing = False
+        """Between events of a stream that has begun, where plain output needs no closer look."""
+        self.outcome: Outcome | None = None
+        """Set once the replica has said that the reply is over."""
+        self.usage: Usage | None = None
+        self.reply: Reply | None = None
+        """A whole reply that has not been sent."""
+        self.check_by = booking.sent + exchange.proxy.timeout
+        self._exchange = exchange
+        self._api = exchange.api
+        self._client = exchange.client
+        self._splitter: EventSplitter | None = None
+        self._withheld: list[bytes] = []
+        self._withheld_bytes = self._relayed = self._progress = 0
+
+    @property
+    def is_event_stream(self) -> bool:
+        return self._splitter is not None
+
+    async def run(self, lines: bytes, body: list[bytes]) -> Fault | None:
+        replica = self.engine.replica
+        connection, unreachable = replica.upstream.reuse(), Fault.UNREACHABLE
+        while True:
+            try:
+                self._connection: Connection = connection or await replica.upstream.connect()
+            except OSError as error:
+                replica.unreachable(error)
+                return unreachable
+            self._done: asyncio.Future[Fault | None] = replica.upstream.loop.create_future()
+            replica.attempts.add(self)
+            try:
+                request = self._exchange.request
+                self._connection.send(request.method, request.url, lines, body, self)
+                del body
+                fault = await self._done
+            finally:
+                replica.attempts.discard(self)
+                self._connection.drop(self)
+                self._client.pace(None)
+            if fault is not Fault.STALE:
+                return fault
+            # If it now refuses a new connection, it did not close the old one for being idle.
+            connection, unreachable, body = None, Fault.BROKEN, self._exchange.body
+
+    def hung(self) -> None:
+        if not self._client.blocked:
+            self._end(Fault.HUNG)
+
+    def check(self, now: float) -> None:
+        """Called at `check_by`: a reply may take any time, as long as some of it keeps coming."""
+        progress = self.booking.output_tokens + self._relayed
+        if progress == self._progress:
+            self._end(Fault.TIMEOUT)
+        self._progress, self.check_by = progress, now + self._exchange.proxy.timeout
+
+    # The connection's calls
+
+    def on_head(self, status: int, headers: Headers) -> None:
+        self.status, self._headers = status, headers
+        if status == 200 and headers.get(b"content-type", b"").startswith(b"text/event-stream"):
+            self._splitter = EventSplitter()
+
+    def on_data(self, data: bytes) -> None:
+        if self.flowing and data.endswith(b"\n\n") and self._api.is_plain(data):
+            self.booking.output_tokens += 1
+            self._client.write(data)
+        elif self._splitter is None:
+            self._pass(data, commit=self.status == 200 and self.booking.job.streamed)
+        else:
+            for event in self._splitter.feed(data):
+                if not self._on_event(event):
+                    return
+            self.flowing = self.booking.first_output is not None and not self._splitter.rest
+            if len(self._splitter.rest) > MAX_EVENT_BYTES:
+                self._end(Fault.BROKEN)
+
+    def on_end(self) -> None:
+        if self._splitter is not None:
+            if not self._splitter.rest or self._on_event(bytes(self._splitter.rest), whole=False):
+                self._end(None if self.outcome else Fault.BROKEN)
+        elif self.committed:
+            self.outcome = Outcome.SERVED
+            self._end(None)
+        else:
+            self._end(self._on_reply(b"".join(self._withheld)))
+
+    def on_break(self, stale: bool) -> None:
+        self._end(Fault.STALE if stale else Fault.BROKEN)
+
+    def _on_event(self, event: bytes, *, whole: bool = True) -> bool:
+        """Whether the stream goes on."""
+        signal, usage = self._api.read_event(event)
+        if signal is Signal.FAILED or (not whole and signal is Signal.OUTPUT):
+            self._end(Fault.ABORTED if whole else Fault.BROKEN)
+            return False
+        if usage:  # Messages reports the prompt in its first event and the output in its last
+            known = self.usage or usage
+            self.usage = Usage(*(old if new is None else new for new, old in zip(usage, known, strict=True)))
+        if signal is Signal.QUIET:
+            self._pass(event, commit=monotonic() - self.booking.sent > MAX_WITHHELD_SECS)
+            return True
+        if signal is Signal.REJECTED:
+            self.outcome = Outcome.REJECTED
+        elif self.outcome is None:
+            self.booking.output_tokens += 1
+            if self.booking.first_output is None:
+                self.engine.dispatcher.first_output(self.booking)
+            if signal is Signal.END:
+                self.outcome = Outcome.SERVED
+        self._pass(event, commit=True)
+        return True
+
+    def _on_reply(self, body: bytes) -> Fault | None:
+        status = self.status
+        if status == 200:
+            signal, self.usage = self._api.read_reply(body)
+            if signal is Signal.FAILED:
+                return Fault.ABORTED
+        self.reply = Reply(status, body, self._exchange.reply_lines(self._headers, self))
+        if status in (429, 503):
+            return Fault.BUSY
+        if status >= 500 and status != 501:
+            return Fault.ERROR
+        self.outcome = Outcome.SERVED if status < 300 else Outcome.REJECTED
+        return None
+
+    def _pass(self, data: bytes, *, commit: bool) -> None:
+        if not self.committed:
+            self._withheld.append(data)
+            self._withheld_bytes += len(data)
+            if not commit and self._withheld_bytes <= MAX_WITHHELD_BYTES:
+                return
+            self.committed = True
+            self._exchange.commit(self.status, self._exchange.reply_lines(self._headers, self))
+            self._client.pace(self._connection)
+            data = b"".join(self._withheld)
+            self._withheld.clear()
+        if self._splitter is None:
+            self._relayed += 1
+        self._client.write(data)
+
+    def _end(self, fault: Fault | None) -> None:
+        self.flowing = False
+        self._connection.drop(self)
+        if not self._done.done():
+            self._done.set_result(fault)

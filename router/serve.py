@@ -1,0 +1,101 @@
+"""`kvroute serve`: the process around the router, with its sockets and signals."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import socket
+import ssl
+from contextlib import suppress
+
+from replica.command.errors import UsageError
+from replica.command.logs import start_logging
+from replica.command.options import parse
+from router.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def main(argv: list[str], prog: str) -> None:
+    settings = parse(Settings, argv, prog)
+    start_logging(settings)
+    tls = _tls(settings)
+    sockets = (
+        listener(settings.host, settings.port, settings.listen_fd, "--port"),
+        listener(settings.admin_host, settings.admin_port, settings.admin_fd, "--admin-port"),
+    )
+    with suppress(ValueError):  # each stream takes two descriptors, and the usual soft limit is 1,024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    import uvloop
+
+    uvloop.run(_run(settings, *sockets, tls))
+
+
+def listener(host: str, port: int, inherited: int | None, flag: str) -> socket.socket:
+    if inherited is not None:
+        return socket.socket(fileno=inherited)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=4096, dualstack_ipv6=host == "::")
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        raise UsageError(f"cannot listen on {host}:{port} ({flag}): {cause}") from None
+
+
+def _tls(settings: Settings) -> ssl.SSLContext | None:
+    if settings.tls_cert_path is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.tls_cert_path, settings.tls_key_path, password="")
+    except OSError:
+        raise UsageError(
+            "--tls-cert-path and --tls-key-path must be a PEM chain and its unencrypted key"
+        ) from None
+    return context
+
+
+async def _run(
+    settings: Settings, main: socket.socket, admin: socket.socket, tls: ssl.SSLContext | None
+) -> None:
+    from router.app import Router
+
+    router, loop = Router(settings), asyncio.get_running_loop()
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, signals.put_nowait, None)
+    loop.add_signal_handler(signal.SIGHUP, router.tenants.reload)
+    try:
+        await router.start()
+        if settings.listen_fd is not None:  # our predecessor serves until we can do as well
+            await router.gateway.warm.wait()
+        await router.listen(main, admin, tls)
+        _calm_collector()
+        addresses = {"url": _url(main, tls is not None), "admin_url": _url(admin, False)}
+        log.info(
+            "listening", extra=addresses | {"policy": settings.policy, "replicas": len(settings.worker_urls)}
+        )
+        if settings.ready_fd is not None:
+            with open(settings.ready_fd, "wb") as ready:
+                ready.write(b"1")
+        await signals.get()
+        log.info("draining; a second signal stops at once", extra={"requests": router.server.busy})
+        ways = [asyncio.create_task(router.drain()), asyncio.create_task(signals.get())]
+        await asyncio.wait(ways, return_when=asyncio.FIRST_COMPLETED)
+        for way in ways:
+            way.cancel()
+    finally:
+        await router.close()
+
+
+def _calm_collector() -> None:
+    """Requests leave no cycles behind, and each collection stalls every stream."""
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 100)
+
+
+def _url(sock: socket.socket, secure: bool) -> str:
+    host, port = sock.getsockname()[:2]
+    return f"{'https' if secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
