@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, SecretStr, model_validator
 from replica.command.logs import LogOptions, start_logging
 from replica.command.options import parse
 from replica.command.urls import ServerUrl
+from replica.events.pacing import heed_cancellation
 from replica.events.sources import Endpoint, EventSource, boot_time, discover, from_flags
 from replica.store.connection import RedisUrl, connect
 
@@ -76,7 +77,7 @@ async def publish(
     redis_password: str | None = None,
     sources: Mapping[int, EventSource] | None = None,
 ) -> None:
-    """Runs until cancelled, through restarts of the engine and of Redis. URLs are as `server_url` spells them.
+    """Runs until cancelled, through restarts of the engine and Redis. URLs are as `server_url` gives them.
 
     With no `sources`, it asks the server, and keeps asking, since a restart may change them.
     """
@@ -108,6 +109,7 @@ class _Ranks:
         async with asyncio.TaskGroup() as group:
             while True:
                 sources = await self._discover()
+                heed_cancellation()
                 if sources:
                     for gone in running.keys() - sources.items():
                         task = running.pop(gone)
@@ -148,6 +150,7 @@ class _Ranks:
             is_up=self._is_up,
             progress=await writer.restore(can_replay=source.replay_endpoint is not None),
         )
+        heed_cancellation()
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(subscriber.run())

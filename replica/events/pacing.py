@@ -1,17 +1,30 @@
-"""Shares the event loop between long work and the streams that it serves."""
+"""Good manners for long-running tasks: share the event loop, and stop when asked."""
 
 import asyncio
 import time
 
 _SLICE_SECS = 0.002
+_slice_ends = 0.0
 
 
-class Pacer:
-    def __init__(self) -> None:
-        self._until = time.monotonic() + _SLICE_SECS
+async def breathe() -> None:
+    """Call between small steps. Lets the loop run once a slice is used up.
 
-    async def breathe(self) -> None:
-        """Call between small steps. Lets the loop run once a slice is used up."""
-        if time.monotonic() >= self._until:
-            await asyncio.sleep(0)
-            self._until = time.monotonic() + _SLICE_SECS
+    All callers share one slice for each turn of the loop, or 64 replays at once would take 64.
+    """
+    global _slice_ends
+    ended = _slice_ends
+    if time.monotonic() >= ended:
+        await asyncio.sleep(0)
+        if _slice_ends == ended:
+            _slice_ends = time.monotonic() + _SLICE_SECS
+
+
+def heed_cancellation() -> None:
+    """Call once a round in a loop that uses Redis or HTTP.
+
+    Before Python 3.12, `asyncio.wait_for` drops a cancellation that comes just as its work ends.
+    """
+    task = asyncio.current_task()
+    if task is not None and task.cancelling():
+        raise asyncio.CancelledError

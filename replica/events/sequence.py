@@ -54,7 +54,7 @@ class Sequence:
         self._counts = counts
         self._next = position.number + 1 if position else None
         self._digests = deque([position.digest] if position else [], _DIGESTS)
-        self._first = 0
+        self._first = self._lost_at = 0
         self._last_live = -1
         self._replayed_to = 0
         self._replay_is_new = False
@@ -85,9 +85,8 @@ class Sequence:
         digest = xxh3_64_intdigest(payload)
         if number == self._next:
             return self._take(number, digest, Step.APPLY)
-        step = self._start_at(number, digest)
         self.owed = not answered
-        return step
+        return self._start_at(number, digest)
 
     def replay_from(self) -> int:
         """Opens a replay."""
@@ -98,9 +97,10 @@ class Sequence:
         """Judge a batch of a replay. On `REPLAY`, drop this replay and open another."""
         digest = xxh3_64_intdigest(payload)
         is_first, self._replay_is_new = self._replay_is_new, False
-        owed, self.owed = self.owed, False
         self._replayed_to = number + 1
-        if self._next is None or (owed and is_first and number < self._first):
+        owed, self.owed = self.owed, False
+        if self._next is None or (owed and number < self._first):
+            self._lost_at = 0  # a replay from 0 says nothing of a restart
             return self._start_at(number, digest)
         if number < self._next:
             if self._digest_of(number) in (digest, None):
@@ -119,16 +119,17 @@ class Sequence:
         if self._next is not None:
             self.restarted()
             return Step.REPLAY
-        self._next, self.owed = 0, False
+        self._next, self._lost_at, self.owed = 0, 0, False
         return Step.BEGIN
 
     def restarted(self) -> None:
         self._counts.restarts += 1
         self.lose()
+        self._lost_at = 0
 
     def lose(self) -> None:
         """Nothing that we applied can be vouched for: the next batch starts anew."""
-        self._next = None
+        self._lost_at, self._next = self._next or self._lost_at, None
         self._digests.clear()
         self._replayed_to = 0
 
@@ -143,7 +144,9 @@ class Sequence:
 
     def _start_at(self, number: int, digest: int) -> Step:
         self._digests.clear()
-        self._first, self.owed = number, False
+        self._counts.restarts += number < self._lost_at
+        self._first, self._lost_at = number, 0
+        self.owed = self.owed and number > 0
         return self._take(number, digest, Step.JOIN if number else Step.BEGIN)
 
     def _take(self, number: int, digest: int, step: Step) -> Step:

@@ -11,7 +11,7 @@ import zmq
 
 from policies.index.updates import Update
 from replica.events.ledger import BrokenBatchError, Ledger
-from replica.events.pacing import Pacer
+from replica.events.pacing import breathe, heed_cancellation
 from replica.events.sequence import Counts, Position, Sequence, Step
 from replica.events.sockets import Batch, NoReplayError, Notice, Stream, replay
 from replica.events.sources import EventSource
@@ -70,7 +70,6 @@ class Subscriber:
         self._ask_boot, self._is_up = ask_boot, is_up
         self._ledger, position, self._boot = progress or Progress(Ledger(), None, None)
         self._sequence = Sequence(counts, position)
-        self._pacer = Pacer()
         self._connected = self._loaded = self._resync = False
         self._check_at = self._owed_at = self._boot_at = self._warn_at = 0.0
 
@@ -86,6 +85,7 @@ class Subscriber:
         with closing(await self._meet()) as stream:
             await self._on_connect()
             while True:
+                heed_cancellation()
                 match await stream.receive(FIRST_CHECK_SECS):
                     case Batch() as batch if self._connected:
                         await self._on_batch(batch)
@@ -97,7 +97,7 @@ class Subscriber:
                         self._count_broken("its frames are not a number and a payload")
                 if self._connected:
                     await self._check(stream)
-                await self._pacer.breathe()
+                await breathe()
 
     async def _meet(self) -> Stream:
         """A stream with the engine at its other end.
@@ -108,6 +108,7 @@ class Subscriber:
         may_bind = self._source.endpoint.startswith("tcp://") and not self._source.listens
         patience = _MEET_SECS
         while True:
+            heed_cancellation()
             stream = await self._try(bind=False, secs=patience)
             if stream is None and may_bind and await self._is_up():
                 stream = await self._try(bind=True, secs=_MEET_SECS)
@@ -160,13 +161,16 @@ class Subscriber:
         async for batch in stream.queued():
             if self._source.replay_endpoint is None:
                 self._take(self._sequence.live(*batch, can_replay=False), batch)
-            await self._pacer.breathe()
+            await breathe()
 
     async def _on_batch(self, batch: Batch) -> None:
+        restarts = self._counts.restarts
         step = self._sequence.live(*batch, can_replay=self._source.replay_endpoint is not None)
         if step is Step.REPLAY:
             step = self._sequence.live_again(*batch, answered=await self._replay())
         self._take(step, batch)
+        if self._counts.restarts != restarts:
+            self._boot = None
         self._check_at = time.monotonic() + FIRST_CHECK_SECS
 
     async def _check(self, stream: Stream) -> None:
@@ -213,7 +217,7 @@ class Subscriber:
                 if step is Step.REPLAY:
                     break
                 self._take(step, batch)
-                await self._pacer.breathe()
+                await breathe()
             else:
                 step = self._sequence.replay_ended()
         if step is not Step.SKIP:
@@ -228,11 +232,19 @@ class Subscriber:
             details = {"endpoint": self._source.endpoint, "sequence": batch.number}
             log.info("following events %s", "midway" if batch.number else "from the start", extra=details)
         self._counts.batches += 1
+        broken_events = self._ledger.counters.broken_events
         try:
             update = self._ledger.apply(batch.payload)
         except BrokenBatchError as error:
             self._count_broken(str(error))
             return
+        except Exception as error:
+            # Every replay would bring this batch again. The ledger may have taken half of it.
+            self._count_broken(type(error).__name__)
+            self._clear(complete=False)
+            return
+        if self._ledger.counters.broken_events > broken_events:
+            self._count_broken("some of its events are malformed")
         if self._loaded:
             self._sink.apply(update)
 
@@ -256,7 +268,7 @@ class Subscriber:
 
     def _count_broken(self, reason: str) -> None:
         self._counts.broken += 1
-        self._warn("skipped a broken event batch", reason=reason, so_far=self._counts.broken)
+        self._warn("got a broken event batch", reason=reason, so_far=self._counts.broken)
 
     def _warn(self, message: str, **details: object) -> None:
         if time.monotonic() >= self._warn_at:

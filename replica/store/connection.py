@@ -1,6 +1,7 @@
 """Reaches Redis or Valkey. The client library is imported only once a URL is given."""
 
 import logging
+import time
 from typing import TYPE_CHECKING, Annotated
 from urllib.parse import urlsplit
 
@@ -59,18 +60,20 @@ RedisUrl = Annotated[str, AfterValidator(redis_url)]
 
 
 class Outage:
-    """Logs each change between working and failing once."""
+    """Logs the start and end of an outage once each, and at most every 10 s."""
 
     def __init__(self, **details: object) -> None:
         self.up = False
         self._details = details
         self._reported = False
+        self._quiet_until = 0.0
 
     def failed(self, error: Exception) -> None:
-        if not self._reported:
+        if not self._reported and time.monotonic() >= self._quiet_until:
+            self._reported, self._quiet_until = True, time.monotonic() + 10
             reason = f"{type(error).__name__}: {error}"
             log.warning("cannot use Redis; trying again", extra={"reason": reason, **self._details})
-        self.up, self._reported = False, True
+        self.up = False
 
     def worked(self) -> None:
         if self._reported:

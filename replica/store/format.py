@@ -97,7 +97,7 @@ class Report(_Record, frozen=True):
 class _Update(_Record, frozen=True):
     changes: list[tuple[_Count, Tier, bool, bytes]]
     reset: bool
-    layout: tuple[_Size, dict[_Count, tuple[Kind, _Count]]] | None
+    layout: tuple[_Size, dict[_Count, tuple[Kind, _Count]], _Count] | None
     complete: bool | None
 
 
@@ -162,6 +162,6 @@ def _unpack(packed: _Update) -> Update:
     ]
     layout = None
     if packed.layout:
-        block_size, groups = packed.layout
-        layout = Layout(block_size, {index: Group(*group) for index, group in groups.items()})
+        block_size, groups, lookahead = packed.layout
+        layout = Layout(block_size, {index: Group(*group) for index, group in groups.items()}, lookahead)
     return Update(changes, packed.reset, layout, packed.complete)

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import astuple
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from redis import RedisError
 from redis.asyncio import Redis
@@ -19,6 +19,7 @@ from redis.asyncio.client import Pipeline
 
 from policies.index.updates import Update
 from replica.events.ledger import Ledger
+from replica.events.pacing import heed_cancellation
 from replica.events.sequence import Counts, Position
 from replica.events.subscriber import Progress
 from replica.store import format as fmt
@@ -73,9 +74,9 @@ class Writer:
         """Where the last publisher got to. With no replay, that only helps if it wrote nothing later."""
         try:
             async with self._redis.pipeline() as pipe:
-                data, tail = (
-                    await pipe.get(self._names.checkpoint).xrevrange(self._names.stream, count=1).execute()
-                )
+                pipe.get(self._names.checkpoint)
+                pipe.xrevrange(self._names.stream, count=1)
+                data, tail = await pipe.execute()
             if data is None:
                 return None
             saved = fmt.decode(data, Checkpoint)
@@ -93,6 +94,7 @@ class Writer:
     async def run(self, progress: Callable[[], Progress]) -> NoReturn:
         loop = asyncio.get_running_loop()
         while True:
+            heed_cancellation()
             self._wake.clear()
             try:
                 await self._write(progress)
@@ -125,17 +127,12 @@ class Writer:
         elif self._checkpoint_is_due():
             await self._checkpoint(progress())
         elif self._pending:
-            entry, self._pending = fmt.encode_entry(self._pending), []
-            self._cursor = self._cursor.next
-            if not await self._redis.xadd(
-                self._names.stream, {fmt.FIELD: entry}, self._cursor.id, nomkstream=True
-            ):
-                raise _OutOfStepError
+            await self._append(self._next_entry())
         if self._pending is not None and time.monotonic() >= self._beat_at:
             await self._beat()
 
     async def _begin(self, progress: Callable[[], Progress]) -> None:
-        holder = self._epoch_of(await self._redis.get(self._names.lease))
+        holder = await self._leased_epoch()
         # The later of two publishers takes over, and the earlier waits until that one is gone.
         superseded = 0 < self._cursor.epoch < holder
         if superseded and not self._standing_by:
@@ -159,17 +156,25 @@ class Writer:
         batches = self._counts.batches - self._saved_batches
         return batches >= _CHECKPOINT_BATCHES or (batches > 0 and time.monotonic() >= self._save_at)
 
-    async def _checkpoint(self, progress: Progress) -> None:
+    def _next_entry(self) -> bytes:
         entry, self._pending = fmt.encode_entry(self._pending or []), []
         self._cursor = self._cursor.next
-        async with self._redis.pipeline() as pipe:
-            pipe.xadd(self._names.stream, {fmt.FIELD: entry}, self._cursor.id, nomkstream=True)
-            # The entries since the checkpoint before stay, for readers that are a little behind.
-            pipe.xtrim(self._names.stream, minid=self._saved.id, approximate=False)
-            self._save(pipe, progress)
-            added, *_ = await pipe.execute()
-        if not added:
+        return entry
+
+    async def _append(self, entry: bytes) -> None:
+        """Redis refuses an id below the stream's last, which shuts out a publisher that was replaced."""
+        if not await self._redis.xadd(
+            self._names.stream, {fmt.FIELD: entry}, self._cursor.id, nomkstream=True
+        ):
             raise _OutOfStepError
+
+    async def _checkpoint(self, progress: Progress) -> None:
+        entry, pipe = self._next_entry(), self._redis.pipeline()
+        # The entries since the checkpoint before stay, for readers that are a little behind.
+        pipe.xtrim(self._names.stream, minid=self._saved.id, approximate=False)
+        self._save(pipe, progress)
+        await self._append(entry)
+        await pipe.execute()
 
     def _save(self, pipe: Pipeline, progress: Progress) -> None:
         """Does not wait, so the ledger is exactly as of the cursor."""
@@ -186,7 +191,8 @@ class Writer:
     async def _beat(self) -> None:
         """Check that Redis still holds all that we wrote, and only then renew the lease."""
         async with self._redis.pipeline(transaction=False) as pipe:
-            pipe.get(self._names.lease).xrevrange(self._names.stream, count=1)
+            pipe.get(self._names.lease)
+            pipe.xrevrange(self._names.stream, count=1)
             for name in self._names[1:]:
                 pipe.expire(name, fmt.DATA_SECS)
             lease, tail, *found = await pipe.execute()
@@ -203,12 +209,12 @@ class Writer:
     async def _withdraw(self) -> None:
         """The engine is gone or in doubt. Routers stop trusting its keys at once; the keys then expire."""
         if self._lease is not None:
-            if self._epoch_of(await self._redis.get(self._names.lease)) == self._cursor.epoch:
+            if await self._leased_epoch() == self._cursor.epoch:
                 await self._redis.delete(self._names.lease)
             self._lease = None
 
-    @staticmethod
-    def _epoch_of(lease: bytes | None) -> int:
+    async def _leased_epoch(self) -> int:
+        lease: Any = await self._redis.get(self._names.lease)
         try:
             return fmt.decode(lease, Lease).epoch if lease else 0
         except FormatError:

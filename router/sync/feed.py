@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from policies.index.updates import Update
 from policies.target import Target
-from replica.events.pacing import Pacer
+from replica.events.pacing import breathe
 from replica.events.sequence import Counts
 from replica.events.sources import EventSource
 from replica.store.format import Cursor, Lease, names
@@ -108,10 +108,9 @@ class Feed:
         if self.closed:
             return False
         self.kind = kind
-        pacer = Pacer()
         for update in updates:
             self.target.cache.apply(update)
-            await pacer.breathe()
+            await breathe()
             if self.kind != kind:
                 return False
         return True

@@ -1,7 +1,7 @@
 """Keeps each target's cache view up to date: from Redis if a publisher is there, else from the engine."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from policies.target import Target
 from replica.events.sources import EventSource
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from router.sync.follower import Follower
 
 __all__ = ["FeedStatus", "Feeds"]
+
+_DOUBT_SECS = 0.5
 
 
 class Feeds:
@@ -35,6 +37,7 @@ class Feeds:
         return self._follower is not None and self._follower.outage.up
 
     async def start(self) -> None:
+        self._tasks.add(asyncio.create_task(self._heed_doubts()))
         if self._follower:
             self._tasks.update(self._follower.start())
 
@@ -83,10 +86,17 @@ class Feeds:
         feed = self._feeds.get(target)
         return feed.status if feed else FeedStatus()
 
+    async def _heed_doubts(self) -> NoReturn:
+        """A view asks for its index again when replicas keep reporting other hits than it expected."""
+        while True:
+            await asyncio.sleep(_DOUBT_SECS)
+            for target in self._feeds:
+                if target.cache.trust.take_resync():
+                    self.resync(target)
+
 
 async def cancel(tasks: set[asyncio.Task[Any]]) -> None:
-    """Until they have ended: a cancellation that meets a timeout inside the Redis client can be lost."""
-    while running := [task for task in tasks if not task.done()]:
-        for task in running:
-            task.cancel()
-        await asyncio.wait(running, timeout=0.1)
+    for task in tasks:
+        task.cancel()
+    if tasks:
+        await asyncio.wait(tasks)

@@ -14,7 +14,7 @@ from typing import NoReturn
 from redis import RedisError
 from redis.asyncio import Redis
 
-from replica.events.pacing import Pacer
+from replica.events.pacing import breathe, heed_cancellation
 from replica.store import format as fmt
 from replica.store import reader
 from replica.store.connection import Outage
@@ -24,6 +24,7 @@ from router.sync.feed import Feed
 log = logging.getLogger(__name__)
 
 POLL_SECS = 0.25
+_KNOWN_SECS = 600.0
 _GATHER_SECS = 0.01
 _GATHER_SECS_PER_TARGET = 0.0001
 
@@ -34,8 +35,8 @@ class Follower:
         self._redis, self._feeds = redis, feeds
         self._poll_now, self._load_now = asyncio.Event(), asyncio.Event()
         self._to_load: dict[Feed, None] = {}
-        self._departed: dict[str, float] = {}
-        """When each target was detached, by lease name, for as long as a lease from before then can last."""
+        self._known: dict[str, float] = {}
+        """When a target of each lease name last came or went. One that comes again may be a new boot."""
         self._suspects: dict[Feed, bytes | None] = {}
         """Targets whose lease may be an earlier boot's, with that lease once we have seen it."""
         self._reported: set[str] = set()
@@ -45,12 +46,13 @@ class Follower:
         return [asyncio.create_task(self._repeat(step)) for step in steps]
 
     def attached(self, feed: Feed) -> None:
-        if feed.names.lease in self._departed:
+        if feed.names.lease in self._known:
             self._suspects[feed] = None
+        self._known[feed.names.lease] = time.monotonic()
         self.poll_now()
 
     def detached(self, feed: Feed) -> None:
-        self._departed[feed.names.lease] = time.monotonic()
+        self._known[feed.names.lease] = time.monotonic()
         self._suspects.pop(feed, None)
 
     def poll_now(self) -> None:
@@ -58,6 +60,7 @@ class Follower:
 
     async def _repeat(self, step: Callable[[], Awaitable[None]]) -> NoReturn:
         while True:
+            heed_cancellation()
             try:
                 await step()
             except (RedisError, OSError) as error:
@@ -75,11 +78,10 @@ class Follower:
         feeds = list(self._feeds)
         leases = await reader.leases(self._redis, [feed.names for feed in feeds])
         self.outage.worked()
-        pacer = Pacer()
         for feed, data in zip(feeds, leases, strict=True):
             if not feed.closed:
                 self._take_lease(feed, data)
-            await pacer.breathe()
+            await breathe()
         with suppress(TimeoutError):
             async with asyncio.timeout(POLL_SECS):
                 await self._poll_now.wait()
@@ -140,13 +142,12 @@ class Follower:
             return
         by_stream = {feed.names.stream: cursor for feed, cursor in cursors.items()}
         streams = await reader.entries_after(self._redis, by_stream, POLL_SECS)
-        pacer = Pacer()
         for feed, cursor in cursors.items():
             for entry in streams.get(feed.names.stream, ()):
                 if feed.cursor != cursor or not self._take_entry(feed, entry):
                     break
                 cursor = entry.cursor
-                await pacer.breathe()
+                await breathe()
         # A read names every stream, so a large fleet is read less often.
         await asyncio.sleep(_GATHER_SECS + _GATHER_SECS_PER_TARGET * len(cursors))
 
@@ -171,7 +172,7 @@ class Follower:
         """Never waits for Redis, so an index goes stale for no longer than a lease whatever Redis does."""
         await asyncio.sleep(POLL_SECS)
         oldest = time.monotonic() - LEASE_SECS
-        self._departed = {name: at for name, at in self._departed.items() if at > oldest}
+        self._known = {name: at for name, at in self._known.items() if at > oldest - _KNOWN_SECS}
         for feed in self._feeds:
             if feed.confirmed < oldest and not (feed in self._to_load and self.outage.up):
                 feed.leave_redis()

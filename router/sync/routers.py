@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from policies.pool import Pool
+from replica.events.pacing import heed_cancellation
 from replica.store import format as fmt
 from replica.store.connection import TIMEOUT_SECS
 from replica.store.format import FormatError, Report
@@ -63,6 +64,7 @@ class Routers:
 
     async def _speak(self, redis: "Redis") -> NoReturn:
         while True:
+            heed_cancellation()
             try:
                 now = time.monotonic()
                 reports = {model: pool.report(now) for model, pool in self._pools().items()}
@@ -73,11 +75,13 @@ class Routers:
 
     async def _listen(self, redis: "Redis") -> NoReturn:
         while True:
+            heed_cancellation()
             try:
                 async with redis.pubsub() as channel:
                     await channel.subscribe(_channel(redis))
                     self._listening_since = time.monotonic()
                     while time.monotonic() - max(self._echo_at, self._listening_since) < TIMEOUT_SECS:
+                        heed_cancellation()
                         message = await channel.get_message(ignore_subscribe_messages=True, timeout=1.0)
                         if message:
                             self._hear(message["data"])
@@ -127,4 +131,4 @@ class Routers:
 
 def _channel(redis: "Redis") -> str:
     """Channels ignore the database number, which is what keeps two fleets on one Redis apart."""
-    return f"kvroute:routers:{redis.get_connection_kwargs().get('db') or 0}"
+    return f"kvroute:routers:{redis.connection_pool.connection_kwargs.get('db') or 0}"
