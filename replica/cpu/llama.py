@@ -18,7 +18,7 @@ def load_weights(model: str, revision: str | None) -> dict[str, torch.Tensor]:
     )
     files = sorted(Path(folder).glob("model*.safetensors"))
     if not files:
-        raise ValueError(f"kvroute's CPU engine reads model*.safetensors, and {model} has none")
+        raise ValueError(f"the CPU engine reads model*.safetensors, and {model} has none")
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 

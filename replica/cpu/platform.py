@@ -33,18 +33,17 @@ class CpuPlatform(Platform):  # type: ignore[misc]
     def check_and_update_config(cls, vllm_config: Any) -> None:
         vllm_config.parallel_config.worker_cls = "replica.cpu.worker.CpuWorker"
         if feature := unsupported_engine(vllm_config):
-            raise ValueError(f"kvroute's CPU engine does not support {feature}")
+            raise ValueError(f"the CPU engine does not support {feature}")
         model = vllm_config.model_config
-        if model and not os.environ.get(NO_MODEL) and (trait := unsupported_model(model.hf_config)):
-            raise ValueError(
-                f"kvroute's CPU engine cannot run {model.model}, which {trait}. It runs unquantized "
-                "Llama models, such as HuggingFaceTB/SmolLM2-135M-Instruct; others need a GPU"
-            )
+        if model is None or os.environ.get(NO_MODEL):
+            return
+        if complaint := unsupported_model(model.model, model.hf_config.to_dict()):
+            raise ValueError(complaint)
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         if name := unsupported_parameter(params):
-            raise VLLMValidationError(f"kvroute's CPU engine does not support {name}", parameter=name)
+            raise VLLMValidationError(f"the CPU engine does not support {name}", parameter=name)
 
     @classmethod
     def import_kernels(cls) -> None:

@@ -1,5 +1,6 @@
 """What the CPU engine cannot do. Each is refused by name, since ignoring it would give a wrong answer."""
 
+from collections.abc import Mapping
 from typing import Any
 
 _PARAMETERS = (
@@ -34,16 +35,19 @@ def unsupported_engine(config: Any) -> str | None:
     return next((feature for feature, is_wanted in wanted.items() if is_wanted), None)
 
 
-def unsupported_model(config: Any) -> str | None:
-    """How a Hugging Face configuration departs from the Llama that we compute."""
-    if config.model_type != "llama":
-        return f"is a {config.model_type} model"
-    if getattr(config, "quantization_config", None):
-        return "is quantized"
-    if (rope := config.rope_parameters.get("rope_type", "default")) != "default":
-        return f"scales its positions ({rope})"
-    if config.attention_bias or config.mlp_bias:
-        return "has biases"
-    if config.hidden_act != "silu":
-        return f"uses {config.hidden_act} activations"
+def unsupported_model(name: str, config: Mapping[str, Any]) -> str | None:
+    """Why we cannot run the model with this Hugging Face `config.json`."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    departures = {
+        f"its type is {config.get('model_type')}": config.get("model_type") != "llama",
+        "it is quantized": config.get("quantization_config"),
+        "it scales its positions": rope.get("rope_type", rope.get("type", "default")) != "default",
+        "it has biases": config.get("attention_bias") or config.get("mlp_bias"),
+        "its activation is not SiLU": config.get("hidden_act", "silu") != "silu",
+    }
+    if departure := next((text for text, applies in departures.items() if applies), None):
+        return (
+            f"the CPU engine cannot run {name}: {departure}. "
+            "Anything but a plain Llama, such as SmolLM2, needs a GPU"
+        )
     return None

@@ -64,7 +64,12 @@ def _start(stack, sockets, flags, env):
         *("--enforce-eager", "--block-size", BLOCK_SIZE, "--enable-prompt-tokens-details"),
         *("--kv-events-config", json.dumps(events), *flags),
     ]
-    quiet = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "PYTHONDONTWRITEBYTECODE": ""}
+    quiet = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "PYTHONDONTWRITEBYTECODE": "",
+    }
     replica.process = stack.enter_context(Process(command, cpu_environment(threads=1) | quiet | env))
     return replica
 

@@ -1,0 +1,46 @@
+# Each target does the set-up that it needs. docs/development.md has the details.
+
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+# Without cached bytecode, every start of vLLM takes a minute longer.
+unexport PYTHONDONTWRITEBYTECODE
+
+# scripts/tools/NAME.sh makes the program NAME available on PATH. `make test` runs them all.
+TOOLS := $(sort $(wildcard scripts/tools/*.sh))
+
+.NOTPARALLEL:
+.PHONY: help run test unit lint format venv vllm tools clean
+
+help: ## list the targets
+	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile | expand -t 14
+
+run: ## start the replicas and the router on port 8000; ARGS go to `kvroute up`
+	@scripts/setup.sh vllm-for-this-machine
+	@exec .venv/bin/kvroute up $(ARGS)
+
+test: vllm tools lint ## run every check and test; ARGS go to pytest
+	.venv/bin/pytest $(ARGS)
+
+unit: venv ## run the tests that start no process
+	.venv/bin/pytest -m "not integration and not vllm" $(ARGS)
+
+lint: venv ## check style, types and import directions
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+format: venv ## fix what ruff can fix
+	.venv/bin/ruff check --fix-only
+	.venv/bin/ruff format
+
+venv:
+	@scripts/setup.sh project
+
+vllm:
+	@scripts/setup.sh vllm
+
+tools:
+	@set -e; for script in $(TOOLS); do bash $$script; done
+
+clean: ## remove all that the other targets installed in this folder
+	rm -rf .venv .tools .mypy_cache .ruff_cache .pytest_cache .import_linter_cache .hypothesis

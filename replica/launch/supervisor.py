@@ -1,0 +1,149 @@
+"""Keeps one replica running.
+
+A start that fails with our host offloading is tried again without it. If the very first start fails
+even so, the launch is over: the cause is in the command line or the machine. After that, a replica
+that dies or hangs is started again for ever, with backoff.
+"""
+
+import asyncio
+import logging
+import subprocess
+import threading
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field, replace
+
+import httpx
+
+from replica.launch.child import Child
+from replica.launch.engine import Engine
+from replica.launch.engine_log import EngineLog
+from replica.launch.lifetime import Backoff, StartFailed
+from replica.launch.plan import EngineOptions
+
+log = logging.getLogger(__name__)
+
+REMINDER_SECS = 30
+
+
+@dataclass
+class Supervisor:
+    name: str
+    engine: Engine
+    options: EngineOptions
+    write_log: Callable[[str], object]
+    log_place: str
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held while starting. Replicas on one GPU share it, since each measures the free memory then."""
+    has_served: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def run(self) -> None:
+        backoff = Backoff()
+        async with httpx.AsyncClient(
+            trust_env=False, timeout=min(10, self.options.hung_timeout_secs)
+        ) as client:
+            while True:
+                try:
+                    trouble, served_secs = await self._serve_with_fallback(client)
+                except StartFailed as failure:
+                    trouble, served_secs = str(failure), 0
+                    if not self.has_served.is_set():
+                        raise StartFailed(f"{self.name} {trouble} (its log is {self.log_place})") from None
+                delay = backoff.after_run(served_secs)
+                log.warning("%s %s; starting it again in %g s", self.name, trouble, delay)
+                await asyncio.sleep(delay)
+
+    async def _serve_with_fallback(self, client: httpx.AsyncClient) -> tuple[str, float]:
+        try:
+            return await self._serve(self.engine, client)
+        except StartFailed as failure:
+            if not self.engine.offload_bytes:
+                raise
+            log.warning("%s %s; starting it without host offloading", self.name, failure)
+        plain = replace(self.engine, offload_bytes=0)
+        # If offloading has worked before, this failure may pass, so the next restart tries it again.
+        if not self.has_served.is_set():
+            self.engine = plain
+        return await self._serve(plain, client)
+
+    async def _serve(self, engine: Engine, client: httpx.AsyncClient) -> tuple[str, float]:
+        """One life of vLLM. Returns how it ended, and for how long it served."""
+        output = EngineLog(lambda stage: log.info("%s: %s", self.name, stage))
+        try:
+            async with self._started(engine, output, client) as child:
+                since = time.monotonic()
+                ending = await self._watch(child, client)
+        except StartFailed as failure:
+            # Only now has all of its output been read.
+            raise StartFailed(f"{failure}: {output.cause}") from None
+        return ending + (f": {output.error}" if output.error else ""), time.monotonic() - since
+
+    @asynccontextmanager
+    async def _started(
+        self, engine: Engine, output: EngineLog, client: httpx.AsyncClient
+    ) -> AsyncIterator[Child]:
+        async with AsyncExitStack() as stack:
+            async with self.turn:
+                child = await stack.enter_async_context(self._spawned(engine, output))
+                await self._wait_until_healthy(child, output, client)
+            output.started()
+            self.has_served.set()
+            try:
+                yield child
+            except asyncio.CancelledError:
+                await child.stop(engine.drain_secs and engine.drain_secs + 10)
+                raise
+
+    @asynccontextmanager
+    async def _spawned(self, engine: Engine, output: EngineLog) -> AsyncIterator[Child]:
+        pipe = {
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.STDOUT,
+            "encoding": "utf-8",
+            "errors": "replace",
+        }
+        try:
+            child = Child(engine.command(), engine.environment(), engine.leftovers, **pipe)
+        except OSError as error:
+            output.read(str(error))
+            raise StartFailed("could not be started") from None
+        reader = threading.Thread(target=output.follow, args=(child.output, self.write_log), daemon=True)
+        reader.start()
+        place = f"GPU {','.join(engine.gpus)}" if engine.gpus else "the CPU"
+        log.info("%s: starting %s on %s", self.name, engine.model, place, extra={"pid": child.pid})
+        try:
+            yield child
+        finally:
+            await child.stop()
+            await asyncio.to_thread(reader.join, 5)
+
+    async def _wait_until_healthy(self, child: Child, output: EngineLog, client: httpx.AsyncClient) -> None:
+        since, reminder = time.monotonic(), REMINDER_SECS
+        while not await self._is_healthy(client):
+            waited = time.monotonic() - since
+            if child.ending:
+                raise StartFailed(f"{child.ending} while starting")
+            if waited > self.options.start_timeout_secs:
+                raise StartFailed(f"was still {output.stage} after {waited:.0f} s (--start-timeout-secs)")
+            if waited > reminder:
+                log.info("%s: still %s after %.0f s", self.name, output.stage, waited)
+                reminder += REMINDER_SECS
+            await asyncio.sleep(0.2)
+        log.info("%s: up after %.0f s", self.name, time.monotonic() - since, extra={"url": self.engine.url})
+
+    async def _watch(self, child: Child, client: httpx.AsyncClient) -> str:
+        last_healthy = time.monotonic()
+        while True:
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(child.ended(), 1)
+            if await self._is_healthy(client):
+                last_healthy = time.monotonic()
+            elif time.monotonic() - last_healthy > self.options.hung_timeout_secs:
+                return f"failed its health checks for {self.options.hung_timeout_secs:g} s"
+
+    async def _is_healthy(self, client: httpx.AsyncClient) -> bool:
+        try:
+            return (await client.get(f"{self.engine.url}/health")).status_code == 200
+        except httpx.HTTPError:
+            return False

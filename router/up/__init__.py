@@ -1,0 +1,1 @@
+"""`kvroute up`: the replicas and the router of one box, supervised."""
