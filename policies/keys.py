@@ -29,6 +29,8 @@ def chain(parent: int, tokens: bytes | memoryview, block_size: int, lookahead: i
     """
     step = block_size * TOKEN_BYTES
     width = step + lookahead * TOKEN_BYTES
+    if len(tokens) == width:  # as in every event from decoding
+        return array("Q", (xxh3_64_intdigest(tokens, parent),))
     starts = range(0, len(tokens) - width + 1, step)
     return array("Q", [parent := xxh3_64_intdigest(tokens[at : at + width], parent) for at in starts])
 

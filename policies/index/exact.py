@@ -7,18 +7,22 @@ from policies.index.updates import Change, Kind, Layout, Tier
 from policies.keys import Keys
 
 MIN_EVICTIONS = 4096
-"""Evicted keys remembered at the least; otherwise, as many as the GPU holds."""
+"""Evicted keys remembered, beyond as many as the GPU holds."""
 
 
 class Holdings:
     def __init__(self) -> None:
         self.deepest = Tier.GPU
         """The lowest tier that events have named."""
+        self.blocks = [0] * len(Tier)
+        """By tier, over all groups, which share the GPU's pool."""
         self.stores = 0
         self.evictions = 0
         """Keys that have come to the GPU and left it, ever."""
         self.full: list[list[KeySet]] = []
         """For each full-attention group, its keys by tier."""
+        self.gpu: list[KeySet] = []
+        """The GPU's part of `full`."""
         self.sparse: list[tuple[int, list[KeySet]]] = []
         """For each window or state group: the blocks that a hit needs before its end, and its keys."""
         self._groups: dict[int, list[KeySet]] = {}
@@ -34,9 +38,11 @@ class Holdings:
             else:
                 needed = -(-(group.window - 1) // layout.block_size) if group.kind is Kind.WINDOW else 1
                 self.sparse.append((max(needed, 1), self._tiers(index)))
+        self.gpu = [tiers[Tier.GPU] for tiers in self.full]
 
     def clear(self) -> None:
         self._groups = {}
+        self.blocks = [0] * len(Tier)
         self.deepest = Tier.GPU
         if self._layout:
             self.arrange(self._layout)
@@ -44,40 +50,34 @@ class Holdings:
     def change(self, change: Change) -> None:
         group, tier, present, keys = change
         held = self._tiers(group)[tier]
+        before = held.size
         if present:
             held.add(keys)
-            if tier:
-                self.deepest = max(self.deepest, tier)
-            else:
-                self.stores += len(keys)
-            return
-        held.discard(keys)
-        if not tier:
+        else:
+            held.discard(keys)
+        self.blocks[tier] += held.size - before
+        if tier:
+            self.deepest = max(self.deepest, tier)
+        elif present:
+            self.stores += len(keys)
+        else:
             self.evictions += len(keys)
             self._evicted += keys
-            del self._evicted[: -8 * max(MIN_EVICTIONS, self.blocks(Tier.GPU))]
-
-    def blocks(self, tier: Tier) -> int:
-        """Over all groups, which share the GPU's pool."""
-        return sum([tiers[tier].size for tiers in self._groups.values()])
+            del self._evicted[: -8 * (MIN_EVICTIONS + self.blocks[tier])]
 
     def on_gpu(self, key: int) -> bool:
-        return bool(self.full) and key in self.full[0][0]
+        return bool(self.gpu) and key in self.gpu[0]
 
     def evicted(self, key: int, since: int = 0) -> bool:
         """Whether the key left the GPU lately, and after `evictions` was `since`."""
         start = max(len(self._evicted) - 8 * (self.evictions - since), 0)
         return self._evicted.find(key.to_bytes(8, sys.byteorder), start) >= 0
 
-    def reach(self, keys: Keys, start: int, stop: int, tier: int) -> int:
-        """How far attention blocks go on from `start`: on the GPU, or else in the tiers down to `tier`."""
-        if not self.full:
-            return start
-        for tiers in self.full:
-            stop = (
-                _reach(tiers[1 : tier + 1], keys, start, stop) if tier else tiers[0].reach(keys, start, stop)
-            )
-        return stop
+    def offloaded(self, keys: Keys, shared: int, hit: int, stop: int, tier: Tier) -> tuple[int, int]:
+        """How far the attention blocks (`shared`) and the hit go on, with the tiers down to `tier`."""
+        if shared < stop and self.full:
+            shared = min([_reach(tiers[1 : tier + 1], keys, shared, stop) for tiers in self.full])
+        return shared, self.resumable(keys, hit, min(shared, stop), tier) if self.sparse else shared
 
     def resumable(self, keys: Keys, start: int, stop: int, tier: int) -> int:
         """The last boundary in (`start`, `stop`] with every group's state or window, or `start`."""
@@ -95,6 +95,7 @@ class Holdings:
         return start
 
     def check_integrity(self) -> None:
+        assert self.blocks == [sum(tiers[tier].size for tiers in self._groups.values()) for tier in Tier]
         for tiers in self._groups.values():
             for held in tiers:
                 held.check_integrity()

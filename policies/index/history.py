@@ -53,7 +53,8 @@ class History:
         path = []
         at = 0
         while at < stop and (run := self.runs.get(keys[at])):
-            at += agreeing(memoryview(run.keys).cast("Q"), 0, keys, at, min(run.blocks, stop - at))
+            end = at + run.blocks
+            at = agreeing(memoryview(run.keys).cast("Q"), -at, keys, at, stop if stop < end else end)
             path.append((run, at))
         return path
 

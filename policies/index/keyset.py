@@ -18,47 +18,65 @@ _SPILL = 512
 """Slots past the table's end, so that probing need not wrap."""
 _FEW = 12
 """Lookups worth making one by one before numpy makes the rest at once."""
+_HOPS = range(_FEW)
+_SCATTERED = 1024
+"""Keys looked up one by one, in one chain, that make it worth gathering."""
 
 
-def agreeing(ours: Sequence[int], at: int, theirs: Keys, start: int, most: int) -> int:
-    """For how many keys, at most `most`, two chains agree. `ours[at]` equals `theirs[start]`."""
-    if ours[at + most - 1] == theirs[start + most - 1]:
-        return most
-    low, high = 0, most - 1
+_parting = 0
+"""Where a prompt last left a chain. Only a guess at the next: targets tend to share the same prefixes."""
+
+
+def agreeing(ours: Sequence[int], shift: int, theirs: Keys, start: int, stop: int) -> int:
+    """The index, up to `stop`, at which `theirs[i]` stops being `ours[i + shift]`. It is so at `start`."""
+    global _parting
+    guess = _parting
+    if start < guess < stop and ours[shift + guess] != theirs[guess]:
+        if ours[shift + guess - 1] == theirs[guess - 1]:
+            return guess
+        stop = guess
+    low, high = start, stop - 1
+    if ours[shift + high] == theirs[high]:
+        return stop
     while high - low > 1:
         middle = (low + high) >> 1
-        if ours[at + middle] == theirs[start + middle]:
+        if ours[shift + middle] == theirs[middle]:
             low = middle
         else:
             high = middle
+    _parting = high
     return high
 
 
 class KeySet:
-    __slots__ = ("_keys", "_mask", "_table", "size")
+    __slots__ = ("_bytes", "_end", "_keys", "_mask", "_table", "size")
 
     def __init__(self) -> None:
         self.size = 0
-        self._keys = array("Q", [0])  # position 0 stands for an empty slot
+        self._mask = self._end = 0
+        self._table = array("I")
+        self._bytes = bytearray()
+        self._keys = memoryview(self._bytes).cast("Q")
         self._rebuild(0)
 
     def __contains__(self, key: int) -> bool:
         return self._position(key) > 0
 
     def add(self, keys: Keys) -> None:
-        if 2 * (len(self._keys) + len(keys)) > self._mask:
+        if self._end + len(keys) > len(self._keys):
             self._rebuild(len(keys))
         ours, table, mask = self._keys, self._table, self._mask
-        before = end = len(ours)
+        end = self._end
         for key in keys:
             slot = key & mask
             while (at := table[slot]) and ours[at] != key:
                 slot += 1
             if not at and key and slot < mask + _SPILL:
                 table[slot] = end
-                ours.append(key)
+                ours[end] = key
                 end += 1
-        self.size += end - before
+        self.size += end - self._end
+        self._end = end
 
     def discard(self, keys: Keys) -> None:
         ours, table, mask = self._keys, self._table, self._mask
@@ -76,19 +94,28 @@ class KeySet:
 
     def reach(self, keys: Keys, start: int, stop: int) -> int:
         """The index of the first of `keys[start:stop]` that is missing, or `stop`."""
-        ours = self._keys
-        hops = _FEW
-        while start < stop:
-            at = self._position(keys[start])
+        ours, table, mask = self._keys, self._table, self._mask
+        first = start
+        for _ in _HOPS:
+            if start >= stop:
+                return start
+            key = keys[start]
+            slot = key & mask
+            while (at := table[slot]) and ours[at] != key:
+                slot += 1
             if not at:
+                return start
+            room = start + self._end - at
+            end = agreeing(ours, at - start, keys, start, stop if stop < room else room)
+            if not self._bytes.startswith(memoryview(keys)[start:end], 8 * at):
                 break
-            count = agreeing(ours, at, keys, start, min(stop - start, len(ours) - at))
-            hops -= 1
-            if not hops or ours[at : at + count] != keys[start : start + count]:  # scattered, or a hole
-                held = self._holds(keys, start, stop)
-                return stop if held.all() else start + int(held.argmin())
-            start += count
-        return start
+            start = end
+        # The chain is scattered, or has a hole.
+        held, _ = self._find(keys, start, stop)
+        end = stop if held.all() else start + int(held.argmin())
+        if end - start > _SCATTERED:
+            self._gather(keys, first, end)
+        return end
 
     def last(self, keys: Keys, start: int, stop: int) -> int:
         """The index after the last of `keys[start:stop]` that is held, or `start`."""
@@ -96,7 +123,7 @@ class KeySet:
         for end in range(stop, near, -1):
             if self._position(keys[end - 1]):
                 return end
-        if near > start and (found := np.flatnonzero(self._holds(keys, start, near))).size:
+        if near > start and (found := np.flatnonzero(self._find(keys, start, near)[0])).size:
             return start + int(found[-1]) + 1
         return start
 
@@ -112,9 +139,10 @@ class KeySet:
             slot += 1
         return at
 
-    def _holds(self, keys: Keys, start: int, stop: int) -> NDArray[np.bool_]:
+    def _find(self, keys: Keys, start: int, stop: int) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
+        """Which of `keys[start:stop]` are held, and the slots of those that are."""
         wanted = np.frombuffer(keys, np.uint64)[start:stop]
-        ours, table = np.frombuffer(self._keys, np.uint64), np.frombuffer(self._table, np.uint32)
+        ours, table = np.frombuffer(self._bytes, np.uint64), np.frombuffer(self._table, np.uint32)
         slots = wanted.view(np.int64) & self._mask
         at = table.take(slots)
         held: NDArray[np.bool_] = ours.take(at) == wanted
@@ -124,13 +152,27 @@ class KeySet:
             at = table.take(slots.take(unsure))
             held[unsure] = found = ours.take(at) == wanted.take(unsure)
             unsure = unsure[~found & (at > 0)]
-        for index in unsure.tolist():
-            held[index] = self._position(keys[start + index]) > 0
-        return held
+        for index, slot in zip(unsure.tolist(), slots[unsure].tolist(), strict=True):
+            while (position := self._table[slot]) and self._keys[position] != keys[start + index]:
+                slot += 1
+            held[index], slots[index] = position > 0, slot
+        return held, slots
+
+    def _gather(self, keys: Keys, start: int, stop: int) -> None:
+        """Move a held chain into one stretch. A chat's replies arrive a block at a time, among others'."""
+        end = self._end + stop - start
+        if end > len(self._keys):
+            return
+        slots = self._find(keys, start, stop)[1]
+        ours, table = np.frombuffer(self._bytes, np.uint64), np.frombuffer(self._table, np.uint32)
+        ours[table[slots]] = 0
+        ours[self._end : end] = keys[start:stop]
+        table[slots] = np.arange(self._end, end)
+        self._end = end
 
     def _rebuild(self, room: int) -> None:
         """Close the gaps, keeping the order, and size the table to be at most a third full."""
-        live = np.frombuffer(self._keys, np.uint64)
+        live = np.frombuffer(self._bytes, np.uint64)
         live = live[live != 0]
         self._mask = (1 << (3 * (live.size + room + 16)).bit_length()) - 1
         rank = np.arange(live.size)
@@ -140,4 +182,8 @@ class KeySet:
         table = np.zeros(max(self._mask + _SPILL, int(slots.max(initial=0)) + 1) + 1, np.uint32)
         table[slots] = by_home & 0xFFFFFFFF
         self._table = array("I", table.tobytes())
-        self._keys = array("Q", bytes(8) + live.tobytes())
+        # Position 0 stands for an empty slot. The array ends where the table would be half full.
+        self._end = 1 + live.size
+        self._bytes = bytearray(8 * (self._mask // 2))
+        self._bytes[8 : 8 * self._end] = live.tobytes()
+        self._keys = memoryview(self._bytes).cast("Q")

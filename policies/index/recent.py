@@ -24,5 +24,11 @@ class Recent(Generic[K, V]):
         if len(self._new) >= self._size:
             self._old, self._new = self._new, {}
 
+    def update(self, entries: dict[K, V]) -> None:
+        """As `put` for each, except that one large call is kept whole."""
+        self._new |= entries
+        if len(self._new) >= self._size:
+            self._old, self._new = self._new, {}
+
     def to_dict(self) -> dict[K, V]:
         return self._old | self._new

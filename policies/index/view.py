@@ -1,52 +1,28 @@
 """One target's cache as the router sees it: exact from events, approximate from its own placements.
 
-Events answer for every prompt that they can. A placement answers for its prompt:
-- while it is in flight, and after that until its events come, for `GRACE_SECS` at most;
-- past `exact_length`, where our tokens are not the engine's;
-- while events are absent, incomplete or in doubt, unless they announced that very prompt.
+This is how it is kept up and checked; `matching` is how it is read.
 """
 
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from policies.index.exact import Holdings
 from policies.index.history import History, Receipt, Run
+from policies.index.matching import Match, Matcher
 from policies.index.tails import Tails
-from policies.index.trust import Cause, Trust
+from policies.index.trust import Cause
 from policies.index.updates import Layout, Tier, Update
 from policies.keys import Keys, Prompt, TokenPrompt
 
+__all__ = ["CacheView", "Match", "Placement"]
+
 GRACE_SECS = 2.0
+"""How long a computed prompt's events may take."""
 UNKNOWN_CAPACITY = 1_000_000
 """Tokens remembered for a replica that does not report its capacity."""
 MAX_AWAITED = 4096
 STATE_BLOCKS = 3
 """Blocks that a hybrid model's state takes, until events tell: Qwen3.5 and 3.6 have three state groups."""
-
-
-class Match(NamedTuple):
-    """A prompt's expected hit on one target, in tokens. Each part continues where the one before ends."""
-
-    gpu: int = 0
-    host: int = 0
-    disk: int = 0
-    pending: int = 0
-    """Not cached yet, but a request in flight there is about to compute it."""
-    shared: int = 0
-    """The whole prefix held as attention blocks. On a hybrid model this can exceed `cached`."""
-    last_used: float | None = None
-    """When the deepest matched block was last placed, if we placed it."""
-
-    @property
-    def cached(self) -> int:
-        """What the engine should report as `cached_tokens`."""
-        return self.gpu + self.host + self.disk + self.pending
-
-
-_MISS = Match()
-_NO_KEYS: Keys = array("Q")
 
 
 @dataclass(slots=True, eq=False)
@@ -55,7 +31,7 @@ class Placement:
 
     history: History | None = None
     """Where it is pinned; None once released."""
-    keys: Keys = field(default_factory=lambda: _NO_KEYS)
+    keys: Keys = field(default_factory=lambda: array("Q"))
     states: list[Run] = field(default_factory=list)
     receipt: Receipt | None = None
     last_key: int = 0
@@ -72,29 +48,18 @@ class Placement:
     deadline: float = 0.0
 
 
-class CacheView:
+class CacheView(Matcher):
     def __init__(self) -> None:
-        self.block_size = 16
+        super().__init__()
         self.capacity = 0
         """Tokens that the GPU cache holds; 0 until the replica has said."""
-        self.exact = False
-        """Whether events are answering."""
-        self.complete = False
-        """Whether they tell the whole cache."""
-        self.hybrid = False
-        """Whether a hit needs a state or window as well as the attention blocks."""
         self.pinned = 0
         """Distinct prompt tokens of the placements in flight."""
         self.version = 0
         """Changes whenever a match could."""
-        self.trust = Trust()
         self._layout: Layout | None = None
-        self._lookahead = 0
         self._listening = True
-        self._epoch = 1
-        self._holdings = Holdings()
-        self._history = History(UNKNOWN_CAPACITY // self.block_size)
-        self._tails: Tails | None = None
+        self._history.capacity = UNKNOWN_CAPACITY // self.block_size
         self._awaited: dict[int, Placement] = {}
 
     def configure(self, block_size: int, capacity: int, *, hybrid: bool = False, match_unit: int = 0) -> None:
@@ -153,87 +118,8 @@ class CacheView:
     def blocks(self) -> dict[Tier, int]:
         """Blocks held in each tier: by events, or else by placements."""
         if self.exact:
-            return {tier: self._holdings.blocks(tier) for tier in Tier}
+            return {tier: self._holdings.blocks[tier] for tier in Tier}
         return dict.fromkeys(Tier, 0) | {Tier.GPU: self._history.size}
-
-    def match(self, prompt: Prompt) -> Match:
-        match = self._match_blocks(prompt)
-        return self._with_tail(match, prompt) if self._tails else match
-
-    def _with_tail(self, match: Match, prompt: Prompt) -> Match:
-        tails, size = self._tails, self.block_size
-        if not (tails and tails.block_size == size and isinstance(prompt, TokenPrompt)):
-            return match
-        keys = prompt.keys(size)
-        for blocks in range(match.shared // size, match.cached // size - 1, -1):
-            for tokens, key in tails.after(prompt, keys, blocks):
-                if state := self._history.states.get(key):
-                    cached = blocks * size + tokens
-                    if state.receipt and match.gpu == match.cached:
-                        return match._replace(gpu=cached, shared=max(match.shared, cached))
-                    if state.waiting:
-                        pending = match.pending + cached - match.cached
-                        return match._replace(pending=pending, shared=max(match.shared, cached))
-        return match
-
-    def _match_blocks(self, prompt: Prompt) -> Match:
-        size = self.block_size
-        keys = prompt.keys(size)
-        # The engine always computes the last token, to have something to sample from.
-        stop = min((prompt.length - 1) // size, len(keys))
-        if stop <= 0:
-            return _MISS
-        holdings = self._holdings
-        told_keys, told = self._told(prompt, keys, stop)
-
-        # Blocks that placements say are computed, that they can vouch for, and that are being computed.
-        computed = vouched = coming = 0
-        path = self._history.walk(keys, stop) if keys[0] in self._history.runs else ()
-        for run, end in path:
-            if run.waiting:
-                coming = end
-            if run.receipt:
-                computed = end
-                if not told or self._vouches(run.receipt):
-                    vouched = end
-
-        shared = holdings.reach(told_keys, vouched, told, 0) if vouched < told else vouched
-        if shared >= told and prompt.exact_length < prompt.length:
-            shared = max(shared, computed)
-        if not (shared or coming or holdings.deepest):
-            return _MISS
-
-        gpu = shared
-        if self.hybrid:
-            gpu = holdings.resumable(told_keys, 0, min(shared, told), 0) if told and holdings.sparse else 0
-            gpu = self._last_state(keys, gpu, min(shared, computed), told, pending=False)
-        host = disk = gpu
-        if holdings.deepest and gpu < told:
-            shared, host = self._offloaded(told_keys, shared, gpu, told, Tier.HOST)
-            disk = host
-            if holdings.deepest is Tier.DISK:
-                shared, disk = self._offloaded(told_keys, shared, host, told, Tier.DISK)
-        cached = disk
-        if coming > disk:
-            cached = self._last_state(keys, disk, coming, told, pending=True) if self.hybrid else coming
-            shared = max(shared, coming)
-
-        last_used = None
-        for run, end in path:
-            if end >= (cached or shared):
-                last_used = run.used
-                break
-        else:
-            if path:  # the rest was generated there, after the last prompt
-                last_used = path[-1][0].used
-        return Match(
-            gpu * size,
-            (host - gpu) * size,
-            (disk - host) * size,
-            (cached - disk) * size,
-            shared * size,
-            last_used,
-        )
 
     def place(self, prompt: Prompt, now: float, expected: Match | None = None) -> Placement:
         """The prompt is on its way there, and counts as cached from now on.
@@ -293,7 +179,7 @@ class CacheView:
     def next_evicted(self, tokens: int) -> Iterator[tuple[int, float]]:
         """(tokens, last used) of what `tokens` new ones would push off the GPU, oldest first."""
         history, size = self._history, self.block_size
-        used = max(history.size, self._holdings.blocks(Tier.GPU)) if self.exact else history.size
+        used = max(history.size, self._holdings.blocks[Tier.GPU]) if self.exact else history.size
         tokens -= max(history.capacity - used, 0) * size
         for run in history.oldest():
             if tokens <= 0:
@@ -347,38 +233,6 @@ class CacheView:
         self._history.check_integrity()
         assert self.pinned == self._history.pinned * self.block_size
         assert all(placement.receipt and placement.receipt.awaited for placement in self._awaited.values())
-
-    def _told(self, prompt: Prompt, keys: Keys, stop: int) -> tuple[Keys, int]:
-        """The prompt's keys as events cut them, and how many of the first `stop` events can speak for."""
-        if not self.exact:
-            return keys, 0
-        if self._lookahead:
-            keys = (
-                prompt.keys(self.block_size, self._lookahead) if isinstance(prompt, TokenPrompt) else _NO_KEYS
-            )
-        told = min(stop, len(keys), (prompt.exact_length - self._lookahead) // self.block_size)
-        return keys, told if told > 0 else 0
-
-    def _vouches(self, receipt: Receipt) -> bool:
-        return receipt.awaited or (receipt.epoch != self._epoch and (not self.complete or self.trust.blind))
-
-    def _last_state(self, keys: Keys, start: int, stop: int, told: int, pending: bool) -> int:
-        """The last boundary in (`start`, `stop`] where a placement left a state or will, or `start`."""
-        states = self._history.states
-        for end in range(stop, start, -1):
-            if state := states.get(keys[end - 1]):
-                if pending and state.waiting:
-                    return end
-                if state.receipt and (end > told or self._vouches(state.receipt)):
-                    return end
-        return start
-
-    def _offloaded(self, keys: Keys, shared: int, hit: int, stop: int, tier: Tier) -> tuple[int, int]:
-        """`shared` and `hit` once the tiers down to `tier` are counted."""
-        holdings = self._holdings
-        if shared < stop:
-            shared = holdings.reach(keys, shared, stop, tier)
-        return shared, holdings.resumable(keys, hit, min(shared, stop), tier) if holdings.sparse else shared
 
     def _plan_states(self, placement: Placement, prompt: Prompt, expected: Match, now: float) -> None:
         """vLLM keeps a state at a prompt's end and where it leaves a known prefix; a hit renews one."""

@@ -10,24 +10,27 @@
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 
 import msgspec
 
 from policies.index.recent import Recent
 from policies.index.updates import Change, Group, Kind, Layout, Tier, Update
-from policies.keys import KEY_VERSION
-from replica.events.naming import BadEventError, keys_of, names_every_block, read_tokens
-from replica.events.shapes import BrokenBatchError, Hash, Removed, Stored, decode
+from policies.keys import KEY_VERSION, Keys
+from replica.events.naming import BadEventError, keys_of, read_tokens
+from replica.events.shapes import REMOVALS, BrokenBatchError, Hash, Removed, Stored, decode
+from replica.events.shelf import Shelf
 
 __all__ = ["BrokenBatchError", "Counters", "Ledger"]
 
 DUMP_VERSION = 1
 MAX_BLOCKS = 4_000_000
 """For each group and tier. Past it the oldest go: a disk tier never announces removals."""
-MAX_WAITING = 16_384
+RETIRED = 4096
 SNAPSHOT_KEYS = 4096
 
+_GPU, _FULL = Tier.GPU, Group(Kind.FULL)
 _TIERS = {
     None: Tier.GPU,
     "GPU": Tier.GPU,
@@ -55,18 +58,6 @@ class Counters:
     """Blocks forgotten to stay within bounds."""
 
 
-class _Shelf(msgspec.Struct, array_like=True):
-    """What one group holds in one tier."""
-
-    group: int
-    tier: Tier
-    held: dict[Hash, int] = {}
-    spare: dict[Hash, int] = {}
-    """Copies beyond the first."""
-    waiting: dict[Hash, int] = {}
-    """Copies of hashes that have no key yet."""
-
-
 class _Dump(msgspec.Struct):
     version: tuple[int, int]
     complete: bool
@@ -74,7 +65,7 @@ class _Dump(msgspec.Struct):
     lookahead: int
     pinned_host: bool
     groups: dict[int, Group]
-    shelves: list[_Shelf]
+    shelves: list[Shelf]
     retired: dict[Hash, int]
 
 
@@ -87,11 +78,10 @@ class Ledger:
         self._block_size = self._lookahead = 0
         self._groups: dict[int, Group] = {}
         self._pinned_host = False
-        self._shelves: dict[tuple[int, Tier], _Shelf] = {}
+        self._shelves: dict[tuple[int, Tier], Shelf] = {}
         # An offloading stub can come after the GPU copy, and with it the key, has gone.
-        self._retired: Recent[Hash, int] = Recent(4096)
+        self._retired: Recent[Hash, int] = Recent(RETIRED)
         self._update = Update()
-        self._open: dict[tuple[int, Tier], Change] = {}
 
     @property
     def layout(self) -> Layout | None:
@@ -116,8 +106,8 @@ class Ledger:
         # The GPU removes one hash per event, so a run of like removals is taken as one.
         run: Removed | None = None
         for event in events:
-            if isinstance(event, Removed):
-                if run and run.group_idx == event.group_idx and run.medium == event.medium == "GPU":
+            if type(event) in REMOVALS:
+                if run and event.medium == run.medium == "GPU" and event.group_idx == run.group_idx:
                     run.block_hashes += event.block_hashes
                     continue
                 if run:
@@ -139,7 +129,7 @@ class Ledger:
         """Forget everything: `complete` if the engine restarted empty, not if events were missed."""
         self.complete = complete
         self._shelves.clear()
-        self._retired = Recent(4096)
+        self._retired = Recent(RETIRED)
         # A restart may bring another model or block size.
         self._block_size = self._lookahead = 0
         self._groups = {}
@@ -181,119 +171,97 @@ class Ledger:
         ledger.complete, ledger._pinned_host = dump.complete, dump.pinned_host
         ledger._block_size, ledger._lookahead, ledger._groups = dump.block_size, dump.lookahead, dump.groups
         ledger._shelves = {(shelf.group, shelf.tier): shelf for shelf in dump.shelves}
-        for engine_hash, key in dump.retired.items():
-            ledger._retired.put(engine_hash, key)
+        ledger._retired.update(dump.retired)
         return ledger
 
     def _store(self, event: Stored) -> None:
-        tier = _tier(event)
+        tier = _TIERS.get(event.medium)
         if tier is None:
             self.counters.ignored_events += 1
             return
-        self._pinned_host |= event.medium == "CPU_PINNED"
-        index = event.group_idx or 0
-        lined_up = names_every_block(event)
-        group = _group(event, lined_up) if tier is Tier.GPU else self._groups.get(index, Group(Kind.FULL))
-        keys: list[int | None] | None = None
-        if lined_up and group.kind is Kind.FULL:
-            tokens, lookahead = read_tokens(event)
-            if tier is Tier.GPU or not self._block_size:
-                self._learn_cut(event.block_size, lookahead)
-            if (event.block_size, lookahead) == (self._block_size, self._lookahead):
-                keys = self._name(event, tier, tokens)
-        if tier is Tier.GPU or keys:
-            self._learn_group(index, group, event.block_size)
-        if keys is None:
-            keys = [self._key(engine_hash) for engine_hash in event.block_hashes]
-            if tier is Tier.GPU and group.kind is Kind.FULL and not any(keys):
-                if event.block_size < self._block_size:
-                    self.counters.ignored_events += 1
-                else:
-                    self.counters.orphans += len(keys)
-                return
-        self.counters.stored += len(keys)
-        self._hold(self._shelf(index, tier), event.block_hashes, keys)
+        index, hashes = event.group_idx or 0, event.block_hashes
+        if tier is _GPU:
+            group = _group(event.kv_cache_spec_kind, event.kv_cache_spec_sliding_window)
+        else:
+            group = self._groups.get(index, _FULL)
+            self._pinned_host |= event.medium == "CPU_PINNED"
+        attention = group == _FULL
 
-    def _name(self, event: Stored, tier: Tier, tokens: bytes) -> list[int | None] | None:
+        # Window and state groups skip blocks, and stubs have no tokens.
+        keys = None
+        if attention and 0 < len(event.token_ids) == len(hashes) * event.block_size:
+            keys = self._name(event, tier)
+        elif attention and tier is _GPU:
+            raise BadEventError("an attention event's tokens do not fill its blocks")
+        if (tier is _GPU or keys) and self._groups.get(index) != group:
+            self._learn_group(index, group, event.block_size)
+
+        named = keys or [self._key(engine_hash) for engine_hash in hashes]
+        if not keys and attention and tier is _GPU and not any(named):
+            if event.block_size < self._block_size:
+                self.counters.ignored_events += 1
+            else:
+                self.counters.orphans += len(hashes)
+            return
+        self.counters.stored += len(hashes)
+        shelf = self._shelves.get((index, tier)) or self._shelves.setdefault(
+            (index, tier), Shelf(index, tier)
+        )
+        shelf.store(zip(hashes, named))  # noqa: B905 (equal by construction, and `strict` is slow)
+
+    def _name(self, event: Stored, tier: Tier) -> "Keys | None":
+        """The keys of an event that lists all its tokens, if it says enough to make them."""
         hashes = event.block_hashes
+        tokens, lookahead = read_tokens(event)
+        if event.block_size > self._block_size and (tier is _GPU or not self._block_size):
+            self._learn_cut(event.block_size, lookahead)
+        if event.block_size != self._block_size or lookahead != self._lookahead:
+            return None
         # Offloading events leave out salts and media, so a key from the GPU's event is the better one.
-        if tier is not Tier.GPU and self._key(hashes[0]):
+        if tier is not _GPU and self._key(hashes[0]):
             return None
         parent = None
         if event.parent_block_hash is not None and (parent := self._key(event.parent_block_hash)) is None:
             return None
-        keys: list[int | None] = list(keys_of(event, parent, tokens, self._lookahead))
+        keys = keys_of(event, parent, tokens, lookahead)
         for shelf in self._shelves.values():
             if shelf.waiting and not shelf.waiting.keys().isdisjoint(hashes):
-                for engine_hash, key in zip(hashes, keys, strict=True):
-                    copies = shelf.waiting.pop(engine_hash, 0)
-                    if copies:
-                        self._hold(shelf, [engine_hash] * copies, [key] * copies)
+                shelf.name(zip(hashes, keys, strict=True))
         return keys
 
     def _key(self, engine_hash: Hash) -> int | None:
         for shelf in self._shelves.values():
-            if key := shelf.held.get(engine_hash):
+            if key := shelf.held.get(engine_hash) or shelf.went.get(engine_hash):
                 return key
         return self._retired.get(engine_hash)
 
-    def _hold(self, shelf: _Shelf, hashes: list[Hash], keys: list[int | None]) -> None:
-        held, counted = shelf.held, shelf.tier is Tier.GPU
-        new = []
-        for engine_hash, key in zip(hashes, keys, strict=True):
-            if engine_hash in held:
-                if counted:
-                    shelf.spare[engine_hash] = shelf.spare.get(engine_hash, 0) + 1
-            elif key:
-                held[engine_hash] = key
-                new.append(key)
-            else:
-                shelf.waiting[engine_hash] = shelf.waiting.get(engine_hash, 0) * counted + 1
-        self._tell(shelf, True, new)
-        if len(shelf.waiting) > MAX_WAITING:
-            shelf.waiting = dict(islice(shelf.waiting.items(), len(shelf.waiting) - MAX_WAITING // 2, None))
-        if len(held) > self._max_blocks:
-            oldest = list(islice(held, len(held) - self._max_blocks + self._max_blocks // 64))
-            self.counters.overflow += len(oldest)
-            for engine_hash in oldest:
-                shelf.spare.pop(engine_hash, None)
-            self._tell(shelf, False, [held.pop(engine_hash) for engine_hash in oldest])
-
     def _remove(self, event: Removed) -> None:
-        tier = _tier(event)
+        tier = _TIERS.get(event.medium)
         if tier is None:
             self.counters.ignored_events += 1
             return
         self.counters.removed += len(event.block_hashes)
-        shelf = self._shelves.get((event.group_idx or 0, tier))
-        if shelf is None:
-            return
-        held, spare, retire = shelf.held, shelf.spare, self._retired.put
-        gone = []
-        for engine_hash in event.block_hashes:
-            if engine_hash in spare:
-                _count_down(spare, engine_hash)
-            elif key := held.pop(engine_hash, None):
-                gone.append(key)
-                retire(engine_hash, key)
-            elif engine_hash in shelf.waiting:
-                _count_down(shelf.waiting, engine_hash)
-        self._tell(shelf, False, gone)
+        if shelf := self._shelves.get((event.group_idx or 0, tier)):
+            shelf.remove(event.block_hashes)
 
     def _clear_gpu(self) -> None:
         """vLLM's reset leaves offloaded blocks in place. SGLang's also empties its pinned host pool."""
         self.counters.clears += 1
         self.complete = True
         emptied = Tier.HOST if self._pinned_host else Tier.GPU
-        self._restate({at: shelf for at, shelf in self._shelves.items() if shelf.tier > emptied})
+        for at in [at for at, shelf in self._shelves.items() if shelf.tier <= emptied]:
+            self._retired.update(dict(islice(reversed(self._shelves.pop(at).held.items()), RETIRED)))
+        self._update.reset = True
 
     def _learn_cut(self, block_size: int, lookahead: int) -> None:
         """The block size is the largest seen: what came before a larger one was parts of blocks."""
-        if block_size > self._block_size:
-            earlier, self._block_size, self._lookahead = self._block_size, block_size, lookahead
-            self._update.layout = self.layout
-            if earlier:
-                self._restate({at: _Shelf(*at, waiting=s.waiting) for at, s in self._shelves.items()})
+        if self._block_size:
+            for at, shelf in self._shelves.items():
+                self._shelves[at] = Shelf(*at, waiting=shelf.waiting)
+            self._retired = Recent(RETIRED)
+            self._update.reset = True
+        self._block_size, self._lookahead = block_size, lookahead
+        self._update.layout = self.layout
 
     def _learn_group(self, index: int, group: Group, block_size: int) -> None:
         if group.kind is Kind.WINDOW and block_size > self._block_size > 0:
@@ -301,11 +269,6 @@ class Ledger:
         if self._groups.get(index) != group:
             self._groups[index] = group
             self._update.layout = self.layout
-
-    def _restate(self, shelves: dict[tuple[int, Tier], _Shelf]) -> None:
-        self._shelves = shelves
-        self._open.clear()
-        self._update = Update(self._holdings(), reset=True, layout=self.layout, complete=self.complete)
 
     def _holdings(self) -> list[Change]:
         changes = []
@@ -315,46 +278,22 @@ class Ledger:
                 changes.append(Change(shelf.group, shelf.tier, True, keys[at : at + SNAPSHOT_KEYS]))
         return changes
 
-    def _shelf(self, group: int, tier: Tier) -> _Shelf:
-        shelf = self._shelves.get((group, tier))
-        if shelf is None:
-            shelf = self._shelves[group, tier] = _Shelf(group, tier)
-        return shelf
-
-    def _tell(self, shelf: _Shelf, present: bool, keys: list[int]) -> None:
-        """Order matters only within a shelf, so each shelf's like changes are joined."""
-        if not keys:
-            return
-        change = self._open.get((shelf.group, shelf.tier))
-        if change is None or change.present != present:
-            change = Change(shelf.group, shelf.tier, present, array("Q"))
-            self._open[shelf.group, shelf.tier] = change
-            self._update.changes.append(change)
-        change.keys.fromlist(keys)
-
     def _take_update(self) -> Update:
         update, self._update = self._update, Update()
-        self._open.clear()
+        for shelf in self._shelves.values():
+            self.counters.overflow += shelf.bound(self._max_blocks)
+            if shelf.came or shelf.went:
+                self._retired.update(shelf.went)
+                update.changes += shelf.take_changes()
+        if update.reset:
+            return Update(self._holdings(), reset=True, layout=self.layout, complete=self.complete)
         return update
 
 
-def _tier(event: Stored | Removed) -> Tier | None:
-    return Tier.DISK if event.locality == "REMOTE" else _TIERS.get(event.medium)
-
-
-def _group(event: Stored, lined_up: bool) -> Group:
-    kind = event.kv_cache_spec_kind or ""
-    if "sliding_window" in kind and event.kv_cache_spec_sliding_window:
-        return Group(Kind.WINDOW, event.kv_cache_spec_sliding_window)
-    if "mamba" in kind or "local" in kind or "window" in kind:
+@lru_cache(64)
+def _group(kind: str | None, window: int | None) -> Group:
+    if kind and "sliding_window" in kind and window:
+        return Group(Kind.WINDOW, window)
+    if kind and any(word in kind for word in ("mamba", "local", "window")):
         return Group(Kind.STATE)
-    if lined_up:
-        return Group(Kind.FULL)
-    raise BadEventError("an attention event's tokens do not fill its blocks")
-
-
-def _count_down(copies: dict[Hash, int], engine_hash: Hash) -> None:
-    if copies[engine_hash] > 1:
-        copies[engine_hash] -= 1
-    else:
-        del copies[engine_hash]
+    return _FULL

@@ -15,18 +15,13 @@ class BadEventError(ValueError):
     """An event whose fields contradict each other."""
 
 
-def names_every_block(event: Stored) -> bool:
-    """Whether hashes and tokens line up. Window and state groups skip blocks, and stubs have no tokens."""
-    return 0 < len(event.token_ids) == len(event.block_hashes) * event.block_size
-
-
 def read_tokens(event: Stored) -> tuple[bytes, int]:
     """The packed tokens with those that the last block looks ahead to, and how many the latter are."""
     ids = event.token_ids
     try:
-        if isinstance(ids[0], list):
+        if type(ids[0]) is list:
             ids = [pair[0] for pair in ids] + [ids[-1][1]]
-        elif isinstance(event, StoredMap) and event.lookahead_token_ids:
+        elif type(event) is StoredMap and event.lookahead_token_ids:
             ids = ids + event.lookahead_token_ids[-1]
         return struct.pack(f"<{len(ids)}I", *ids), len(ids) - len(event.token_ids)
     except (struct.error, TypeError, LookupError):

@@ -33,14 +33,12 @@ class Stored(Struct, tag="BlockStored", gc=False):
     group_idx: GroupIndex | None = None
     kv_cache_spec_kind: str | None = None
     kv_cache_spec_sliding_window: Size | None = None
-    locality: Any = None
 
 
 class Removed(Struct, tag="BlockRemoved", gc=False):
     block_hashes: list[Hash]
     medium: str | None = None
     group_idx: GroupIndex | None = None
-    locality: Any = None
 
 
 class Cleared(Struct, tag="AllBlocksCleared", gc=False):
@@ -83,6 +81,8 @@ class _RawBatch(Struct, array_like=True, gc=False):
     events: list[Raw]
 
 
+REMOVALS = (Removed, _RemovedArray)
+"""To test a type against: `isinstance` is slow on structs."""
 Event: TypeAlias = Stored | Removed | Cleared
 
 

@@ -1,0 +1,1 @@
+"""Benchmarks of kvroute's own cost."""
