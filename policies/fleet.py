@@ -6,6 +6,7 @@ from xxhash import xxh3_64_intdigest
 
 from policies.index.view import Match
 from policies.jobs import Booking, Job
+from policies.learning.speeds import Speeds
 from policies.ring import Ring, ring_key
 from policies.target import Target
 from policies.tuning import Tuning
@@ -15,6 +16,7 @@ class Fleet:
     def __init__(self, tuning: Tuning, seed: int) -> None:
         self.tuning = tuning
         self.targets: list[Target] = []
+        self.speeds = Speeds()
         self.booked = 0
         """How many bookings have been made."""
         self.on_booking: Callable[[Booking], None] | None = None
@@ -62,9 +64,18 @@ class Fleet:
         return xxh3_64_intdigest((self.booked << 8 | stream).to_bytes(16), self._seed) % choices
 
     def book(self, job: Job, target: Target, match: Match, now: float) -> Booking:
-        booking = Booking(job, target, match, target.cache.place(job.prompt, now), now)
-        target.start(booking)
+        booking = self.start(job, target, match, now)
         self.booked += 1
         if self.on_booking is not None:
             self.on_booking(booking)
+        return booking
+
+    def start(self, job: Job, target: Target, match: Match, now: float, *, mirror: bool = False) -> Booking:
+        """Count a request as in flight: ours, or as a `mirror` of another router's."""
+        speeds = self.speeds
+        booking = Booking(job, target, match, target.cache.place(job.prompt, now, match), now)
+        booking.work = speeds.work(target, booking.new_tokens, match.cached)
+        if target.prefilling:
+            booking.ahead = max(0.0, target.busy_until - now) / speeds.work(target, 1, 0)
+        target.start(booking, now, mirror=mirror)
         return booking

@@ -51,6 +51,14 @@ class Booking:
     """Streamed so far, kept up by the driver. A non-streamed reply shows none until it ends."""
     cached_tokens: int | None = None
     """As the replica reported it, if it did. The driver sets it before release."""
+    work: float = 0.0
+    """The compute that its prefill should take, in seconds."""
+    due: float = 0.0
+    """When that should be done."""
+    ahead: float | None = None
+    """The prefill queued before it, in tokens; None if it was alone."""
+    worked: float = 0.0
+    """`Target.worked` once it was booked."""
 
     @property
     def new_tokens(self) -> int:

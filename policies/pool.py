@@ -27,6 +27,7 @@ class Pool:
         self.tuning = tuning or Tuning()
         self._fleet = Fleet(self.tuning, seed)
         self._policy = POLICIES[policy].load()(self._fleet)
+        self._speeds = self._fleet.speeds
         self.targets = self._fleet.targets
 
     @property
@@ -59,17 +60,26 @@ class Pool:
     def first_output(self, booking: Booking, now: float) -> None:
         if booking.first_output is None and booking in booking.target.bookings:
             booking.target.prefilled(booking, now)
+            self._speeds.prefilled(booking, now)
             self._policy.prefilled(booking, now)
 
     def release(self, booking: Booking, outcome: Outcome, now: float) -> None:
         """Releasing a booking again does nothing."""
-        if booking in booking.target.bookings:
-            booking.target.finish(booking, outcome, now)
-            self._policy.released(booking, outcome, now)
+        target = booking.target
+        if booking not in target.bookings:
+            return
+        if outcome is Outcome.SERVED:
+            if booking.first_output is None:
+                self._speeds.served_whole(booking, now)
+            else:
+                self._speeds.time_steps(target, now)
+        target.finish(booking, outcome, now)
+        self._policy.released(booking, outcome, now)
 
     def observe(self, target: Target, gauges: Gauges, now: float) -> None:
         """Take a scrape of the target's metrics; the proxy makes about one a second."""
-        target.gauges = gauges
+        target.observe(gauges, now)
+        self._speeds.time_steps(target, now)
 
     def explain(self, job: Job, now: float) -> Explanation:
         """Where the job would go now. Changes nothing."""
@@ -87,7 +97,7 @@ class Pool:
 
     def prefill_seconds(self, target: Target, tokens: int, cached: int = 0) -> float:
         """The learned time to compute `tokens` new tokens after `cached` ones on an idle target."""
-        return tokens / 10_000
+        return self._speeds.latency + self._speeds.work(target, tokens, cached)
 
     def report(self, now: float) -> bytes:
         """This router's load per target and its placements since the last report, for the other routers."""

@@ -1,5 +1,7 @@
 """llm-d's two current rules (August 2026), reimplemented as baselines on an exact index."""
 
+from math import inf
+
 from policies.jobs import Job
 from policies.rules.base import LowestCost, Policy
 from policies.target import Target
@@ -31,16 +33,19 @@ class Guide(LowestCost):
 
 
 class Chart(Policy):
-    """The highest 3 x match + 2 x short engine queue + 2 x free cache."""
+    """The highest 3 x match + 2 x short engine queue + 2 x free cache.
+
+    llm-d reads the engines' gauges every 50 ms, so they are taken here from the requests in flight.
+    """
 
     def choose(self, job: Job, targets: list[Target], now: float) -> Target:
-        waiting = [target.gauges.waiting for target in targets]
+        waiting = [max(0, len(target.prefilling) - 1) for target in targets]
         most, spread = max(waiting), max(waiting) - min(waiting)
         scores = [
             3 * _matched(job, target) / max(1, job.prompt.length)
-            + 2 * ((most - target.gauges.waiting) / spread if spread else 1)
-            + 2 * (1 - target.gauges.cache_usage)
-            for target in targets
+            + 2 * ((most - queued) / spread if spread else 1)
+            + 2 * (1 - min(1, target.cache.pinned / (target.cache.capacity or inf)))
+            for target, queued in zip(targets, waiting, strict=True)
         ]
         best = max(scores)
         tied = [target for target, score in zip(targets, scores, strict=True) if score == best]

@@ -1,0 +1,1 @@
+"""The scheduling suite: `cache_aware` against the best peer rule, in simulation."""

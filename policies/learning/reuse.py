@@ -1,0 +1,70 @@
+"""Which requests continue an earlier one, and how soon conversations come back."""
+
+from bisect import bisect
+from collections import OrderedDict
+from itertools import accumulate, islice
+
+from policies.keys import Keys
+
+MAX_TURNS = 100_000
+HORIZON_SECS = 1800.0
+TAIL_TOKENS = 16
+"""A prompt's last tokens may be rendered differently in the next turn."""
+MAX_NEW_BLOCKS = 8192
+MEMORY = 1000
+AGES = [2 ** (n / 2) for n in range(22)]
+SOON_SECS = 120.0
+
+
+class Reuse:
+    def __init__(self) -> None:
+        self.conversational = 0.0
+        """The share of recent requests that continued one which had ended within `SOON_SECS`."""
+        self._turns: OrderedDict[int, float] = OrderedDict()
+        """When each turn that nothing has continued yet ended, by its tail; oldest first."""
+        self._gaps = [0.0] * (len(AGES) + 1)
+        self._requests = 0.0
+        self._chances = [0.0] * (len(AGES) + 1)
+
+    def earlier_turn(self, keys: Keys, tail: int | None) -> int | None:
+        """The tail of the turn that a prompt continues. A mere repeat continues nothing."""
+        found = next(filter(self._turns.__contains__, islice(reversed(keys), MAX_NEW_BLOCKS)), None)
+        return None if found == tail else found
+
+    def arrived(self, earlier: int | None, now: float) -> None:
+        ended = None if earlier is None else self._turns.pop(earlier, None)
+        if ended is not None:
+            self._gaps[bisect(AGES, now - ended)] += 1
+        self._requests += 1
+        soon = ended is not None and now - ended < SOON_SECS
+        self.conversational += (soon - self.conversational) / 50
+        if not int(self._requests) % 16:
+            self._summarize(now)
+
+    def ended(self, tail: int, now: float) -> None:
+        turns = self._turns
+        turns[tail] = now
+        turns.move_to_end(tail)
+        if len(turns) > MAX_TURNS:
+            turns.popitem(last=False)
+
+    def chance(self, age: float) -> float:
+        """That a conversation which has been idle for so long will come back."""
+        return self._chances[bisect(AGES, age)]
+
+    def _summarize(self, now: float) -> None:
+        turns = self._turns
+        while turns and now - next(iter(turns.values())) > HORIZON_SECS:
+            turns.popitem(last=False)
+        later = list(accumulate(reversed(self._gaps)))[::-1]
+        never = self._requests - later[0] + 1
+        self._chances = [count / (count + never) for count in later]
+        if self._requests > MEMORY:
+            self._requests /= 2
+            self._gaps = [count / 2 for count in self._gaps]
+
+
+def tail_of(keys: Keys, length: int, block_size: int) -> int | None:
+    """The key that a prompt's next turn is sure to contain."""
+    blocks = min((length - TAIL_TOKENS) // block_size, len(keys))
+    return keys[blocks - 1] if blocks > 0 else None

@@ -1,0 +1,123 @@
+"""How long a pool's engines take to prefill, fetch and decode.
+
+One model is learned for the whole pool, and each target has a pace against it. A pace counts only once
+it is clearly off, so like replicas cost exactly the same and noise never decides between them.
+"""
+
+from math import inf
+
+from policies.jobs import Booking
+from policies.learning.fit import Fit
+from policies.target import Target
+
+SAMPLE_SECS = 0.05
+"""Once settled, a model takes one sample in this time at most, which bounds the cost of learning."""
+SETTLED = 32
+STRETCH_TOKENS = 8
+"""The fewest tokens that a decode step is timed over."""
+CLEAN, CROWDED, BLIND = 0.15, 0.4, 0.6
+"""Noise in a sample: alone on its engine, among other prefills, and from a reply that was not streamed."""
+LEAST_TOKEN_SECS = 2e-6
+
+
+class Speeds:
+    def __init__(self) -> None:
+        # The first guess is a mid-sized model on a data-centre GPU.
+        self._prefill = Fit((0.03, 5e-5, 1e-9, 3e-6, 3e-5), (1.0, 0.5, 0.7, 1.0, 1.5), together=3)
+        self._decode = Fit((0.01, 5e-5, 3e-8), (0.3, 1.0, 0.7), together=3)
+        self._prefill_at = self._decode_at = self._streamed_at = -inf
+        self.known = False
+        """Whether anything has been measured."""
+        self._publish()
+
+    def _publish(self) -> None:
+        self.latency, token, self.pair, self.host_token, self.disk_token = self._prefill.weights
+        """Seconds: for any prompt; per new token; per pair of a new and an earlier token; per token fetched."""
+        self.token = max(token, LEAST_TOKEN_SECS)
+        self.step, self.sequence, self.context = self._decode.weights
+        """Seconds of a decode step: for any batch; per sequence; per token of context."""
+
+    def work(self, target: Target, tokens: int, cached: int) -> float:
+        """The compute that `tokens` new tokens take after `cached` ones."""
+        return tokens * (self.token + self.pair * (cached + tokens / 2)) * target.prefill_pace.factor
+
+    def fetch(self, target: Target, host: int, disk: int) -> float:
+        return (host * self.host_token + disk * self.disk_token) * target.fetch_pace.factor
+
+    def step_secs(self, target: Target) -> float:
+        """A decode step of what the target has in flight, with no prefill in it."""
+        seconds = self.step + self.sequence * target.sequences + self.context * target.context
+        return seconds * target.decode_pace.factor
+
+    def prefilled(self, booking: Booking, now: float) -> None:
+        """Call after `Target.prefilled`."""
+        target, match = booking.target, booking.match
+        self._streamed_at = now
+        if not booking.job.prompt.length or now <= booking.sent:
+            return
+        if now - self._prefill_at < SAMPLE_SECS and self._prefill.samples > SETTLED:
+            return
+        self._prefill_at = now
+        crowded = booking.ahead is not None or target.prefilling or target.foreign or target.mirrors
+        amounts = _prefill_amounts(booking)
+        expected = self._prefill.predict(amounts)
+        if self._prefill.samples:
+            fetching = 2 * (match.host * self.host_token + match.disk * self.disk_token) > expected
+            (target.fetch_pace if fetching else target.prefill_pace).learn((now - booking.sent) / expected)
+        self._prefill.learn(amounts, now - booking.sent, CROWDED if crowded else CLEAN)
+        self.known = True
+        self._publish()
+
+    def time_steps(self, target: Target, now: float) -> None:
+        """Learn from the target's stretch of pure decoding, if it has lasted long enough."""
+        witness = target.witness
+        if witness is None or (tokens := witness.output_tokens - target.witness_tokens) < STRETCH_TOKENS:
+            return
+        step = (now - target.witness_since) / tokens
+        target.witness_since, target.witness_tokens = now, witness.output_tokens
+        if step <= 0 or (now - self._decode_at < SAMPLE_SECS and self._decode.samples > SETTLED):
+            return
+        self._decode_at = now
+        amounts = (1, target.sequences, target.context)
+        if self._decode.samples:
+            target.decode_pace.learn(step / self._decode.predict(amounts))
+        self._decode.learn(amounts, step, CROWDED if target.foreign or target.mirrors else CLEAN)
+        self._publish()
+
+    def served_whole(self, booking: Booking, now: float) -> None:
+        """A reply that was not streamed tells only its total time. It is used while no stream tells more."""
+        target, tokens = booking.target, booking.output_tokens // booking.job.sequences
+        if not (tokens and booking.job.prompt.length) or now <= booking.sent or now - self._streamed_at < 60:
+            return
+        if now - self._prefill_at < SAMPLE_SECS and self._prefill.samples > SETTLED:
+            return
+        self._prefill_at = now
+        prompt, batch = _prefill_amounts(booking), (1, target.sequences, target.context)
+        prefill, step = self._prefill.predict(prompt), self._decode.predict(batch)
+        # Prompts that came after it took their time out of its decoding.
+        prefills = prefill + target.worked - booking.worked
+        total = prefills + (tokens - 1) * step
+        ratio, share = (now - booking.sent) / total, prefills / total
+        if self._prefill.samples:
+            target.prefill_pace.learn(ratio)
+            target.decode_pace.learn(ratio)
+        self._prefill.learn(prompt, prefill * ratio, BLIND / max(share, 0.3))
+        self._decode.learn(batch, step * ratio, BLIND / max(1 - share, 0.3))
+        self.known = True
+        self._publish()
+
+    def describe(self, target: Target) -> dict[str, float]:
+        """For an operator."""
+        token = self.token * target.prefill_pace.factor
+        return {
+            "prefill_tokens_per_sec": 1 / token,
+            "decode_tokens_per_sec": 1 / (self.step * target.decode_pace.factor),
+            "host_tokens_per_sec": 1 / self.fetch(target, 1, 0),
+            "disk_tokens_per_sec": 1 / self.fetch(target, 0, 1),
+        }
+
+
+def _prefill_amounts(booking: Booking) -> tuple[float, ...]:
+    match, new = booking.match, booking.new_tokens
+    pairs = (new - booking.job.extra_tokens) * (match.cached + booking.job.prompt.length) / 2
+    return 1, new + (booking.ahead or 0), pairs, match.host, match.disk
