@@ -59,7 +59,7 @@ class Fleet:
     def __init__(self, scenario: Scenario, clock: Clock) -> None:
         self._scenario = scenario
         self._clock = clock
-        self._random = Random(scenario.seed)
+        self._random, self._replies = Random(scenario.seed), Random("replies")
         self._routers = [
             _Router(f"router-{n}", Pool(scenario.policy, replace(scenario.tuning), scenario.seed + n))
             for n in range(scenario.routers)
@@ -67,7 +67,7 @@ class Fleet:
         self._replicas: list[_Replica] = []
         self._by_target: dict[Target, _Replica] = {}
         self._news: deque[tuple[float, _Replica, Update]] = deque()
-        self._sent = self._open = 0
+        self._open = 0
         self._last_end = self._counted_at = 0.0
         self._scraping = self._reporting = False
         for profile in scenario.profiles:
@@ -145,8 +145,7 @@ class Fleet:
         if not prompt.length or prompt.length + output_tokens > profile.longest:
             self._clock.at(now + profile.timing.intake, self._reject, (router, booking))
             return
-        self._sent += 1
-        keys = prompt.keys_with_output(profile.block_size, output_tokens, self._sent)
+        keys = prompt.keys_with_output(profile.block_size, output_tokens, self._replies)
         replica.engine.submit(Sequence(keys, prompt.length, output_tokens, (router, booking)), now)
         self._follow(replica)
 

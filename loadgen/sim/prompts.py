@@ -1,6 +1,7 @@
 """Block keys straight from a workload's piece ids, with no tokens in between."""
 
 from array import array
+from random import Random
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ _HALF = np.uint64(31)
 
 
 def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The index and the ring take a key's bits as they are, so they must look like a real hash's."""
     for odd in _ODD[1:]:
         values ^= values >> _HALF
         values *= odd
@@ -39,10 +41,10 @@ class PiecePrompt:
         if keys is None:
             ends = np.arange(block_size, self.length + 1, block_size)
             values = self._chain[self._ends.searchsorted(ends)] + ends.astype(np.uint64) * _ODD[0]
-            keys = self._keys[block_size] = array("Q", values.tobytes())
+            keys = self._keys[block_size] = array("Q", _scramble(values).tobytes())
         return keys
 
-    def keys_with_output(self, block_size: int, output_tokens: int, serial: int) -> Keys:
+    def keys_with_output(self, block_size: int, output_tokens: int, random: Random) -> Keys:
         """No later prompt repeats a reply: workloads know its length and not its content."""
         blocks = (self.length + output_tokens) // block_size - self.length // block_size
-        return self.keys(block_size) + array("Q", range(serial << 24, (serial << 24) + blocks))
+        return self.keys(block_size) + array("Q", random.randbytes(8 * blocks))
