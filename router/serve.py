@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import os
 import resource
 import signal
 import socket
@@ -13,6 +12,7 @@ from contextlib import suppress
 from replica.command.errors import UsageError
 from replica.command.logs import start_logging
 from replica.command.options import parse
+from replica.launch.ports import listen
 from router.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -23,8 +23,8 @@ def main(argv: list[str], prog: str) -> None:
     start_logging(settings)
     tls = _tls(settings)
     sockets = (
-        listener(settings.host, settings.port, settings.listen_fd, "--port"),
-        listener(settings.admin_host, settings.admin_port, settings.admin_fd, "--admin-port"),
+        _listener(settings.host, settings.port, settings.listen_fd, "--port"),
+        _listener(settings.admin_host, settings.admin_port, settings.admin_fd, "--admin-port"),
     )
     with suppress(ValueError):  # each stream takes two descriptors, and the usual soft limit is 1,024
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -33,15 +33,8 @@ def main(argv: list[str], prog: str) -> None:
     uvloop.run(_run(settings, *sockets, tls))
 
 
-def listener(host: str, port: int, inherited: int | None, flag: str) -> socket.socket:
-    if inherited is not None:
-        return socket.socket(fileno=inherited)
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family, backlog=4096, dualstack_ipv6=host == "::")
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
-        raise UsageError(f"cannot listen on {host}:{port} ({flag}): {cause}") from None
+def _listener(host: str, port: int, inherited: int | None, flag: str) -> socket.socket:
+    return listen(host, port, flag) if inherited is None else socket.socket(fileno=inherited)
 
 
 def _tls(settings: Settings) -> ssl.SSLContext | None:

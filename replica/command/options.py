@@ -1,19 +1,21 @@
 """Fills a pydantic model from flags, then `KVROUTE_*` variables, then a YAML file, in that rank."""
 
 import argparse
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, ClassVar, Literal, NoReturn, TypeVar, Union, get_args, get_origin
 
-import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from replica.command.errors import UsageError, suggest
+from replica.command.files import read_yaml
 
 
 class Options(BaseModel):
@@ -54,21 +56,6 @@ def parse(model: type[OptionsT], argv: Sequence[str], prog: str) -> OptionsT:
         return model.model_validate(values)
     except ValidationError as error:
         raise UsageError(describe(error.errors()[0], model, {name: at for name, _, at in sources})) from None
-
-
-def read_yaml(path: Path) -> dict[Any, Any]:
-    try:
-        document = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{path}{line}: {error.problem}") from None
-    except yaml.YAMLError:
-        raise UsageError(f"{path} is not UTF-8 text") from None
-    if document is not None and not isinstance(document, dict):
-        raise UsageError(f"{path} should hold `key: value` lines")
-    return document or {}
 
 
 def describe(error: ErrorDetails, model: type[BaseModel], origins: dict[str, str]) -> str:
@@ -124,6 +111,12 @@ def _from_flags(model: type[Options], argv: list[str], prog: str) -> dict[str, A
         split = argv.index("--")
         argv, passed_on = argv[:split], {model.passed_on: argv[split + 1 :]}
     parser = _Parser(prog, description=model.__doc__, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    words = [
+        (model.model_fields[name].title or name.upper(), model.model_fields[name])
+        for name in model.positional
+    ]
+    usage = [word if field.is_required() else f"[{word}]" for word, field in words]
+    parser.usage = " ".join([prog, *usage, "[options]", *(["[-- ARGS]"] if model.passed_on else [])])
     if model.configurable:
         parser.add_argument("--config", metavar="FILE", help="a YAML file of these settings")
     _add_fields(parser, model)
@@ -182,20 +175,30 @@ def _help(field: FieldInfo) -> str:
     return text.replace("%", "%%")
 
 
+def _as_list(text: str) -> list[str]:
+    """A JSON array, or words. URLs may also be joined by commas."""
+    with suppress(ValueError):
+        if isinstance(items := json.loads(text), list):
+            return items
+    return re.split(r",?\s+|,(?=https?://)", text.strip())
+
+
 def _from_environment(model: type[Options]) -> Iterator[tuple[str, Any, str]]:
     for name, field in model.model_fields.items():
         variable = f"KVROUTE_{name.upper()}"
         if value := os.environ.get(variable):
-            yield name, value.split() if _is_list(field) else value, variable
+            yield name, _as_list(value) if _is_list(field) else value, variable
 
 
 def _from_file(model: type[Options], path: Path) -> Iterator[tuple[str, Any, str]]:
-    for key, value in read_yaml(path).items():
+    for key, value in read_yaml(path, as_text=True).items():
         name = str(key).replace("-", "_")
         field = model.model_fields.get(name)
         if field is None:
             raise UsageError(f"{path}: {key} is not a setting{suggest(name, model.model_fields)}")
         if isinstance(value, str) and _is_list(field):
-            value = value.split()
+            value = _as_list(value)
+        if get_origin(field.annotation) is dict:  # it has no model to give its values their types
+            value = read_yaml(path)[key]
         if value is not None:
             yield name, value, f"{path}: {key}"

@@ -1,5 +1,6 @@
 """One spelling for each replica's address, since routers and publishers find each other by it."""
 
+import re
 from typing import Annotated
 from urllib.parse import urlsplit
 
@@ -18,6 +19,8 @@ def server_url(text: str) -> str:
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.query or parts.fragment:
         address = text.rpartition("//")[2].partition("?")[0].partition("#")[0] or "127.0.0.1:8000"
         raise ValueError(f"{text!r} is not the URL of an HTTP server; did you mean http://{address}?")
+    if not re.fullmatch(r"[\w.:%-]+", parts.hostname, re.ASCII) or not re.fullmatch(r"[!-~]*", parts.path):
+        raise ValueError(f"{text!r} has characters that a URL cannot")
     host = "127.0.0.1" if parts.hostname == "localhost" else parts.hostname
     path = parts.path.rstrip("/").removesuffix("/v1")
     return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{port}{path}"

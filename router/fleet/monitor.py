@@ -7,6 +7,7 @@ from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from policies.index.trust import Cause
 from router.fleet.engine import Engine
 from router.fleet.events import event_sources
 from router.fleet.health import ASK_SECS, Standing
@@ -33,6 +34,7 @@ class Monitor:
         self._booted = -inf
         self._models_due = -inf
         self._troubles: dict[str, str] = {}
+        self._doubts: dict[str, Cause | None] = {}
         self._tasks = Tasks()
         self._tasks.start(self._keep_asking())
         self._tasks.start(self._keep_watch())
@@ -119,7 +121,9 @@ class Monitor:
         engine.metrics, engine.active_adapters = metrics, scrape.active_adapters
         if metrics.block_size:
             capacity = metrics.capacity(len(self._replica.engines))
-            engine.cache.configure(metrics.block_size, capacity, hybrid=metrics.hybrid)
+            engine.cache.configure(
+                metrics.block_size, capacity, hybrid=metrics.hybrid, match_unit=metrics.match_unit
+            )
         if "hit_tokens" in metrics.values:
             engine.cache.check_counters(int(metrics.values["hit_tokens"]), monotonic())
         if gauges := metrics.gauges:
@@ -134,6 +138,7 @@ class Monitor:
             engine.dispatcher.pool.remove(engine)
             self._fleet.review(engine.dispatcher)
         self._troubles.clear()
+        self._doubts.clear()
 
     async def _keep_watch(self) -> None:
         replica = self._replica
@@ -146,6 +151,7 @@ class Monitor:
                 if engine.watchdog.silence(now) >= ASK_SECS and not engine.asking:
                     engine.asking = True
                     self._tasks.start(self._test(engine))
+                self._report_trust(engine)
             self._review()
             self._rescue(now)
 
@@ -154,6 +160,15 @@ class Monitor:
             await self._replica.test(engine)
         finally:
             engine.asking = False
+
+    def _report_trust(self, engine: Engine) -> None:
+        cause = engine.cache.trust.cause
+        if cause is not self._doubts.get(engine.name):
+            self._doubts[engine.name] = cause
+            if cause:
+                log.warning(f"the index is in doubt: {cause.explanation}", extra={"replica": engine.name})
+            else:
+                log.info("the index agrees with the replica again", extra={"replica": engine.name})
 
     def _rescue(self, now: float) -> None:
         """End the waits that nothing else would end."""

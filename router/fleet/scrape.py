@@ -50,6 +50,10 @@ class EngineMetrics:
         return self._number("block_size")
 
     @property
+    def match_unit(self) -> int:
+        return self._number("prefix_match_unit")
+
+    @property
     def hybrid(self) -> bool:
         return self._number("mamba_block_size") > 0
 

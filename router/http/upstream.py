@@ -166,7 +166,7 @@ class Upstream:
     def __init__(self, url: str, idle_secs: float, tls: ssl.SSLContext | None = None) -> None:
         parts = urlsplit(url)
         self.loop = asyncio.get_running_loop()
-        self.authority, self.prefix = parts.netloc.encode("idna"), parts.path.encode()
+        self.authority, self.prefix = parts.netloc.encode(), parts.path.encode()
         self._address = (parts.hostname or "", parts.port or 0)
         self._tls = tls
         self._idle_secs = idle_secs

@@ -158,6 +158,7 @@ class Exchange:
             for failed, fault in self.failures:
                 if fault is not Fault.BUSY and failed.engine is not attempt.engine:
                     failed.engine.breaker.blame(monotonic())
+                    self.proxy.fleet.review(self.dispatcher)
 
     def _note(self, attempt: Attempt, fault: Fault) -> None:
         self.failures += ((attempt, fault),)

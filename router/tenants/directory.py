@@ -9,7 +9,8 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, SecretStr, ValidationError
 
 from replica.command.errors import UsageError
-from replica.command.options import describe, read_yaml
+from replica.command.files import read_yaml
+from replica.command.options import describe
 from router.http.messages import Headers
 from router.prompts.call import Salting
 from router.settings import Key, Settings
@@ -38,7 +39,7 @@ class TenantEntry(_Strict):
 
 
 class TenantsFile(_Strict):
-    version: Literal[1] = 1
+    version: Literal["1"] = "1"
     secret: SecretStr | None = None
     tenants: dict[str, TenantEntry]
 
@@ -116,7 +117,7 @@ class Directory:
 
 
 def _read(path: Path) -> TenantsFile:
-    document = read_yaml(path)
+    document = read_yaml(path, as_text=True)
     try:
         return TenantsFile.model_validate(document)
     except ValidationError as error:
