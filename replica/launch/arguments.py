@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from replica.command.errors import UsageError
-from replica.command.options import read_yaml
+from replica.command.files import read_yaml
 
 _SHORT = {
     "-tp": "--tensor-parallel-size",

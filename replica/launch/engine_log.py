@@ -18,7 +18,7 @@ _STAGES = (
     ("capturing CUDA graphs", re.compile(r"Capturing CUDA graphs")),
     ("starting its server", re.compile(r"init engine \(")),
 )
-_ERROR = re.compile(r"[\w.]*(Error|Exception): |.*\berror: |\s*(Value error|Assertion failed), ")
+_ERROR = re.compile(r"[\w.]*(Error|Exception): |.*\berror: |(Value error|Assertion failed), ")
 # Each process above the one that failed adds an error of its own, which names no cause.
 _ECHO = re.compile(r"root cause|EngineDeadError|initialization failed|validation errors? for|Triton kernels")
 _LONGEST_LINE = 1 << 16
@@ -45,10 +45,10 @@ class EngineLog:
         self.error = ""
 
     def read(self, line: str) -> None:
-        message = _PREFIXES.sub("", line).rstrip()
-        self._last_line = message.strip() or self._last_line
+        message = _PREFIXES.sub("", line).strip()
+        self._last_line = message or self._last_line
         if _ERROR.match(message) and not _ECHO.search(message):
-            self.error = message.partition(" [type=")[0].strip().removeprefix("Value error, ")
+            self.error = message.partition(" [type=")[0].removeprefix("Value error, ")
         for passed, (stage, sign) in enumerate(_STAGES, 1):
             if passed > self._stages_passed and sign.search(message):
                 self._stages_passed = passed
