@@ -68,6 +68,10 @@ class Holdings:
     def on_gpu(self, key: int) -> bool:
         return bool(self.gpu) and key in self.gpu[0]
 
+    def leading(self, keys: Keys, stop: int) -> int:
+        """How many of a prompt's first `stop` attention blocks are on the GPU."""
+        return min([held.reach(keys, 0, stop) for held in self.gpu], default=0)
+
     def evicted(self, key: int, since: int = 0) -> bool:
         """Whether the key left the GPU lately, and after `evictions` was `since`."""
         start = max(len(self._evicted) - 8 * (self.evictions - since), 0)

@@ -22,6 +22,9 @@ class Receipt(Struct, gc=False):
     """Its events should be on their way."""
     epoch: int = 0
     """Of the feed that announced it, if one did."""
+    missed: int = 0
+    named: int = 0
+    """The epoch of a feed that failed to, and how many leading blocks it did name."""
 
 
 class Run(Struct, gc=False, eq=False):

@@ -1,9 +1,10 @@
 """A prompt's expected hit on one target, from both layers of its index.
 
 Events answer for every prompt that they can. A placement answers for its prompt:
-- while it is in flight, and after that until its events come or are overdue;
-- past `exact_length`, where our tokens are not the engine's;
-- while events are absent, incomplete or in doubt, unless they announced that very prompt.
+- while it is in flight, and after that while its events are on their way;
+- past the point where events stopped naming it, as long as they still hold all before that point.
+  That is `exact_length`, or where it turned out that our tokens are not the engine's;
+- while events are absent or incomplete, unless they announced that very prompt.
 """
 
 from array import array
@@ -37,7 +38,7 @@ class Match(NamedTuple):
 
 
 _MISS = Match()
-_NO_KEYS: Keys = array("Q")
+NO_KEYS: Keys = array("Q")
 _make = tuple.__new__  # a third of the cost of calling `Match`
 
 
@@ -70,7 +71,7 @@ class Matcher:
         told_keys, told = self._told(prompt, keys, stop)
 
         # Blocks that placements say are computed, that they can vouch for, and that are being computed.
-        computed = vouched = coming = 0
+        computed = vouched = coming = unnamed = named = 0
         path = self._history.walk(keys, stop)
         for run, end in path:
             if run.waiting:
@@ -79,12 +80,16 @@ class Matcher:
                 computed = end
                 if not told or (receipt.epoch != self._epoch and self._vouches(receipt)):
                     vouched = end
+                elif receipt.missed == self._epoch:
+                    unnamed, named = end, receipt.named
 
         shared = vouched
         if shared < told and holdings.gpu:
             shared = told
             for held in holdings.gpu:
                 shared = held.reach(told_keys, vouched, shared)
+        if named <= shared < unnamed:
+            shared = unnamed
         if told <= shared < computed and prompt.exact_length < length:
             shared = computed
         if not (shared or coming or holdings.deepest or self._tails):
@@ -118,13 +123,13 @@ class Matcher:
             return keys, 0
         size, ahead = self.block_size, self._lookahead
         if ahead:
-            keys = prompt.keys(size, ahead) if isinstance(prompt, TokenPrompt) else _NO_KEYS
+            keys = prompt.keys(size, ahead) if isinstance(prompt, TokenPrompt) else NO_KEYS
             return keys, max(min(stop, len(keys), (prompt.exact_length - ahead) // size), 0)
         told = prompt.exact_length // size
         return keys, told if told < stop else stop if stop > 0 else 0
 
     def _vouches(self, receipt: Receipt) -> bool:
-        return receipt.awaited or (receipt.epoch != self._epoch and (not self.complete or self.trust.blind))
+        return receipt.awaited or (receipt.epoch != self._epoch and not self.complete)
 
     def _resumable(self, keys: Keys, told_keys: Keys, shared: int, computed: int, told: int) -> int:
         """The last boundary within `shared` that has its states on the GPU."""
@@ -138,7 +143,8 @@ class Matcher:
             if state := states.get(keys[end - 1]):
                 if pending and state.waiting:
                     return end
-                if state.receipt and (end > told or self._vouches(state.receipt)):
+                receipt = state.receipt
+                if receipt and (end > told or receipt.missed == self._epoch or self._vouches(receipt)):
                     return end
         return start
 

@@ -1,7 +1,7 @@
 """Whether a target's events can be believed, judged by what the replica itself reports.
 
 Two things can be wrong, and each needs lasting evidence:
-- Events miss what we know was computed. Then the approximate layer answers too, until they name it again.
+- Events miss what we know was computed. Placements already answer for each such prompt; the alarm says why.
 - Events claim what the replica no longer has. Then what they said is dropped, and they start afresh.
 A hit that was evicted while its request queued is no evidence: the view rules those out first.
 """
@@ -49,8 +49,10 @@ class Trust:
         self.alarms = dict.fromkeys(Cause, 0)
         self.agreed = 0
         self.disagreed = 0
-        self.blind = False
-        """Events miss what is computed, so their silence proves nothing."""
+        self.stale_since = 0.0
+        """When the misses that are being weighed began."""
+        self._blind = False
+        """Whether the alarm is that events miss what is computed."""
         self._resync = False
         self._resynced = -RESYNC_SECS
         self._streak = 0
@@ -81,18 +83,20 @@ class Trust:
         """They did not, in time; `others_stored` if they named other blocks meanwhile."""
         self._placements.append(Cause.WRONG_TOKENS if others_stored else Cause.LOST_EVENTS)
         self._disagree()
-        if not self.blind and len(self._placements) - self._placements.count(None) >= UNANNOUNCED:
-            self.blind = True
+        if not self._blind and len(self._placements) - self._placements.count(None) >= UNANNOUNCED:
+            self._blind = True
             # With a wrong tokenizer the replica stores something for nearly every prompt.
             wrong = self._placements.count(Cause.WRONG_TOKENS) > 3 * self._placements.count(Cause.LOST_EVENTS)
             self._alarm(Cause.WRONG_TOKENS if wrong else Cause.LOST_EVENTS, now)
 
     def hit(self) -> None:
         self._hits.append(None)
-        self._agree(recovering=not self.blind)
+        self._agree(recovering=not self._blind)
 
     def missed(self, wholly: bool, now: float) -> bool:
         """An expected hit fell short for no known reason. True if the index is now held to be stale."""
+        if not any(self._hits):
+            self.stale_since = now
         self._hits.append(Cause.SILENT_RESET if wholly else Cause.LOST_EVENTS)
         self._disagree()
         if len(self._hits) - self._hits.count(None) < MISSED:
@@ -121,11 +125,12 @@ class Trust:
         self._open_window(hit_tokens)
         if share >= 0.6:
             self._short_windows = 0
-            self._agree(recovering=not self.blind)
+            self._agree(recovering=not self._blind)
             return False
         self._disagree()
         self._short_windows += 1
         if self._short_windows < 2:
+            self.stale_since = self.stale_since if any(self._hits) else now
             return False
         self._alarm(Cause.SILENT_RESET if share < 0.25 else Cause.LOST_EVENTS, now)
         return True
@@ -140,7 +145,7 @@ class Trust:
         self.score += (1 - self.score) / 16
         self._streak += recovering
         if self.cause and self._streak >= RECOVERED:
-            self.cause, self.blind = None, False
+            self.cause, self._blind = None, False
             self._placements.clear()
 
     def _disagree(self) -> None:

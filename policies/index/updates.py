@@ -48,7 +48,7 @@ class Update:
 
     changes: list[Change] = field(default_factory=list)
     reset: bool = False
-    """Drop all that earlier updates said."""
+    """Drop all that earlier updates said. With `complete` as well, the engine emptied its cache."""
     layout: Layout | None = None
     """Set when it is first known, when it grows, and in every snapshot."""
     complete: bool | None = None

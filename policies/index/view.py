@@ -3,12 +3,12 @@
 This is how it is kept up and checked; `matching` is how it is read.
 """
 
-from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from policies.index.history import History, Receipt, Run
-from policies.index.matching import Match, Matcher
+from policies.index.matching import NO_KEYS, Match, Matcher
 from policies.index.tails import Tails
 from policies.index.trust import Cause
 from policies.index.updates import Layout, Tier, Update
@@ -25,17 +25,17 @@ STATE_BLOCKS = 3
 """Blocks that a hybrid model's state takes, until events tell: Qwen3.5 and 3.6 have three state groups."""
 
 
-@dataclass(slots=True, eq=False)
-class Placement:
+class Placement(Struct, eq=False):
     """A prompt in flight on a target."""
 
     history: History | None = None
     """Where it is pinned; None once released."""
-    keys: Keys = field(default_factory=lambda: array("Q"))
-    states: list[Run] = field(default_factory=list)
+    keys: Keys = NO_KEYS
+    states: list[Run] = []
     receipt: Receipt | None = None
-    last_key: int = 0
-    """The deepest key that events should announce, if any."""
+    told_keys: Keys = NO_KEYS
+    told: int = 0
+    """Its keys as events cut them, and how many they should announce."""
     is_news: bool = False
     """Whether their silence would count against them."""
     hit: int = 0
@@ -61,6 +61,8 @@ class CacheView(Matcher):
         self._listening = True
         self._history.capacity = UNKNOWN_CAPACITY // self.block_size
         self._awaited: dict[int, Placement] = {}
+        """By last key, in order of deadline."""
+        self._overdue: dict[int, Receipt] = {}
 
     def configure(self, block_size: int, capacity: int, *, hybrid: bool = False, match_unit: int = 0) -> None:
         """Take what the replica reports about itself. A layout from events outranks it."""
@@ -79,7 +81,7 @@ class CacheView(Matcher):
         if update.reset:
             self._listening = True
             self._drop_events()
-            if update.complete and self.exact and not update.changes:
+            if update.complete:  # the cache was emptied; a snapshot is not complete until its end
                 self._history.forget()
         elif not self._listening:
             return
@@ -91,9 +93,8 @@ class CacheView(Matcher):
         evictions = holdings.evictions
         for change in update.changes:
             holdings.change(change)
-            if self._awaited and change.present:
-                for key in self._awaited.keys() & change.keys:
-                    self._announce(self._awaited.pop(key))
+        if self._awaited or self._overdue:
+            self._find_announced(update)
         if update.complete is not None:
             self.complete = update.complete
         # Without a full-attention group, events do not list the tokens that name their blocks.
@@ -137,7 +138,7 @@ class CacheView(Matcher):
             if self.hybrid:
                 self._plan_states(placement, prompt, expected, now)
         if told and expected:
-            placement.last_key = told_keys[told - 1]
+            placement.told_keys, placement.told = told_keys, told
             placement.stores, placement.evictions = holdings.stores, holdings.evictions
             # Another router's placement comes with no word of when it really ran.
             if self.complete and isinstance(prompt, TokenPrompt):
@@ -193,7 +194,7 @@ class CacheView(Matcher):
         self.tick(now)
         size = self.block_size
         keys, told = self._told(prompt, prompt.keys(size), expected.gpu // size)
-        if not (self.complete and told) or self.trust.blind:
+        if not (self.complete and told):
             return
         # Some engines recompute one block more, such as older vLLM under speculation.
         if cached_tokens >= (told - 1) * size and (cached_tokens or told == 1):
@@ -202,6 +203,8 @@ class CacheView(Matcher):
             return
         needed = [min(blocks, told) for blocks, _ in self._holdings.sparse]
         suspects = {told - 1, max(cached_tokens, 0) // size, *(told - blocks for blocks in needed)}
+        if not self._holdings.on_gpu(keys[told - 1]):  # evicted while it queued, or never the events' word
+            return
         if any(self._holdings.evicted(keys[index]) for index in suspects):
             return
         if self.trust.missed(cached_tokens < told * size // 4, now):
@@ -217,12 +220,17 @@ class CacheView(Matcher):
         """Stop waiting for events that are overdue. `place` and the checks do this too."""
         awaited = self._awaited
         while awaited:
-            placement = next(iter(awaited.values()))
+            key, placement = next(iter(awaited.items()))
             if placement.deadline > now and len(awaited) < MAX_AWAITED:
                 return
-            del awaited[placement.last_key]
-            assert placement.receipt
-            placement.receipt.awaited = False
+            del awaited[key]
+            receipt = placement.receipt
+            assert receipt
+            receipt.awaited, receipt.missed = False, self._epoch
+            receipt.named = self._holdings.leading(placement.told_keys, placement.told)
+            self._overdue[key] = receipt
+            if len(self._overdue) > MAX_AWAITED:
+                del self._overdue[next(iter(self._overdue))]
             if placement.is_news and placement.deadline <= now:
                 self.trust.unannounced(self._holdings.stores > placement.stores, now)
             self.version += 1
@@ -249,7 +257,8 @@ class CacheView(Matcher):
 
     def _settle(self, placement: Placement, runs: list[Run], now: float) -> None:
         """The prompt has been computed."""
-        key, holdings = placement.last_key, self._holdings
+        holdings = self._holdings
+        key = placement.told_keys[placement.told - 1] if placement.told else 0
         earlier = self._awaited.get(key)
         receipt = placement.receipt = (earlier and earlier.receipt) or Receipt()
         for run in (*runs, *placement.states):
@@ -257,7 +266,8 @@ class CacheView(Matcher):
             run.receipt = receipt
         if not (key and self.exact) or earlier:
             return
-        if placement.hit and not holdings.evicted(placement.hit_key, placement.evictions):
+        hit_key = placement.hit_key
+        if hit_key and holdings.on_gpu(hit_key) and not holdings.evicted(hit_key, placement.evictions):
             self.trust.expect(placement.hit, placement.window)
         if holdings.on_gpu(key) or holdings.evicted(key, placement.evictions):
             self._announce(placement)
@@ -266,9 +276,23 @@ class CacheView(Matcher):
             placement.deadline = now + GRACE_SECS
             self._awaited[key] = placement
 
+    def _find_announced(self, update: Update) -> None:
+        for change in update.changes:
+            if not change.present:
+                continue
+            for key in self._awaited.keys() & change.keys:
+                self._announce(self._awaited.pop(key))
+            if self._overdue:
+                for key in self._overdue.keys() & change.keys:
+                    receipt = self._overdue.pop(key)
+                    receipt.missed, receipt.epoch = 0, self._epoch if self.complete else 0
+
     def _announce(self, placement: Placement) -> None:
         assert placement.receipt
-        placement.receipt.awaited, placement.receipt.epoch = False, self._epoch
+        placement.receipt.awaited = False
+        # Incomplete events can name a prompt's end and not its start.
+        if self.complete or self._holdings.leading(placement.told_keys, placement.told) == placement.told:
+            placement.receipt.epoch = self._epoch
         if placement.is_news or (self.trust.cause and not self.complete):
             self.trust.announced()
 
@@ -303,10 +327,12 @@ class CacheView(Matcher):
         """What events said so far is wrong. Those to come are taken as after a late attach."""
         self._drop_events()
         if self.trust.cause is Cause.SILENT_RESET:
-            self._history.trim(self._history.size)
+            stale = [run for run in self._history.oldest() if run.used < self.trust.stale_since]
+            self._history.trim(sum(run.blocks for run in stale))
 
     def _stop_awaiting(self) -> None:
         for placement in self._awaited.values():
             assert placement.receipt
             placement.receipt.awaited = False
         self._awaited.clear()
+        self._overdue.clear()

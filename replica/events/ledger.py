@@ -138,8 +138,9 @@ class Ledger:
     def snapshot(self) -> Iterator[Update]:
         """Updates that bring any index to the state at this call. It is complete only with the last."""
         changes = self._holdings()
-        pieces = [Update([change]) for change in changes] or [Update()]
-        pieces[0].reset, pieces[0].layout, pieces[0].complete = True, self.layout, False
+        if not changes:
+            return iter([Update(reset=True, layout=self.layout, complete=self.complete)])
+        pieces = [Update(reset=True, layout=self.layout, complete=False), *(Update([one]) for one in changes)]
         pieces[-1].complete = self.complete
         return iter(pieces)
 

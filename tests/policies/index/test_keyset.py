@@ -1,0 +1,45 @@
+import random
+from array import array
+
+import pytest
+
+from policies.index.keyset import KeySet
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_behaves_as_a_set(seed):
+    draw = random.Random(seed)
+    chains = [array("Q", [draw.getrandbits(64) for _ in range(size)]) for size in (3, 40, 300, 1500)]
+    chains.append(chains[2][:100] + array("Q", [draw.getrandbits(64) for _ in range(100)]))
+    keys, plain = KeySet(), set()
+    for _ in range(150):
+        chain = draw.choice(chains)
+        start = draw.choice([0, draw.randrange(len(chain))])
+        part = chain[start : start + draw.choice([1, 5, 2000])]
+        if draw.random() < 0.6:
+            keys.add(draw.choice([part, part[::-1], part + part]))
+            plain.update(part)
+        else:
+            keys.discard(part)
+            plain.difference_update(part)
+        for chain in chains:
+            start, stop = sorted([draw.choice([0, draw.randrange(len(chain))]), draw.randint(0, len(chain))])
+            span = range(start, stop)
+            assert keys.reach(chain, start, stop) == next((i for i in span if chain[i] not in plain), stop)
+            assert keys.last(chain, start, stop) == next(
+                (i + 1 for i in span[::-1] if chain[i] in plain), start
+            )
+        assert keys.size == len(plain)
+    keys.check_integrity()
+
+
+def test_a_scattered_chain_survives_being_gathered():
+    draw = random.Random(0)
+    chain = array("Q", [draw.getrandbits(64) for _ in range(1400)])
+    keys = KeySet()
+    keys.add(chain[::-1])
+    assert [keys.reach(chain, 0, 1400) for _ in range(3)] == [1400] * 3
+    keys.check_integrity()
+    keys.discard(chain[700:701])
+    assert keys.reach(chain, 0, 1400) == 700
+    assert keys.reach(chain, 701, 1400) == 1400

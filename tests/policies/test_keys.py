@@ -1,0 +1,36 @@
+import random
+
+import pytest
+
+from policies.keys import SPAN_BLOCKS, chain, root_key
+from tests.support.index import prompt
+
+
+def test_keys_do_not_change_within_a_version():
+    assert list(prompt(range(8)).keys(4)) == [1955007909461803816, 15942361932354135870]
+
+
+def test_roots_keep_adapters_salts_and_text_apart():
+    roots = [root_key(), root_key("a"), root_key(None, "a"), root_key("a", "a"), root_key(text=True)]
+    assert len(set(roots)) == len(roots)
+
+
+def test_a_key_stands_for_its_whole_prefix():
+    first, second = prompt([1, 2, 3, 4, 5, 6, 7]).keys(2), prompt([1, 2, 9, 4, 5, 6]).keys(2)
+    assert [a == b for a, b in zip(first, second, strict=True)] == [True, False, False]
+
+
+def test_lookahead_keys_wait_for_and_cover_the_next_tokens():
+    assert len(prompt([1, 2, 3, 4]).keys(2, 1)) == 1
+    assert prompt([1, 2, 3]).keys(2, 1) != prompt([1, 2, 4]).keys(2, 1)
+
+
+@pytest.mark.parametrize(("block_size", "lookahead"), [(1, 0), (4, 0), (4, 1), (5, 3)])
+def test_remembered_spans_give_the_same_keys(block_size, lookahead):
+    draw, span = random.Random(1), SPAN_BLOCKS * block_size
+    tokens = [7] * (4 * span)  # equal spans, so only the parent tells them apart
+    for length in (span - 1, span, span + 1, span + lookahead, 2 * span, 3 * span + 2, 4 * span, 4 * span):
+        for salt in (None, "a"):
+            one = prompt(tokens[:length], salt=salt)
+            assert one.keys(block_size, lookahead) == chain(one.root, one.tokens, block_size, lookahead)
+        tokens[draw.choice([span, draw.randrange(length)])] += 1
