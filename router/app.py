@@ -12,6 +12,7 @@ from router.admin.control import Control, MetricSource
 from router.admin.explain import Explain
 from router.admin.server import AdminServer
 from router.admin.workers import Workers
+from router.discovery.discovery import Discovery
 from router.fleet.catalog import Catalog
 from router.fleet.membership import Fleet
 from router.http.server import Limits, Server
@@ -44,6 +45,7 @@ class Router:
         self.feeds = Feeds(settings.redis_url, password)
         self.catalog = Catalog(settings.policy, _tuning(settings), self.reader, settings.tokenizer)
         self.fleet = Fleet(settings, self.catalog, self.feeds)
+        self.discovery = Discovery(settings, self.fleet)
         self.routers = Routers(self.feeds, self._pools, self._heard)
         self.gateway = Gateway(settings, self.fleet, self.reader, self.tenants, self.routers)
         self.server = Server(self.gateway, _limits(settings))
@@ -53,6 +55,7 @@ class Router:
             partial(export.requests, self.gateway),
             partial(export.replicas, self.gateway),
             partial(export.router, self.gateway, self.server),
+            self.discovery.metrics,
         ]
         for part in (Control(self.gateway, sources), Workers(self.fleet), Explain(self.gateway)):
             self.admin.app.add_routes(part.routes())
@@ -62,6 +65,7 @@ class Router:
         await self.routers.start()
         for url in self.settings.worker_urls:
             self.fleet.add(url)
+        self._tasks.start(self.discovery.run())
         self._tasks.start(self.tenants.follow())
         self._tasks.start(self._warm_up())
 
@@ -98,7 +102,9 @@ class Router:
     async def _warm_up(self) -> None:
         """The first request should find the index loaded, but a slow download must not keep it waiting."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.fleet.settled(), WARM_UP_SECS)
+            async with asyncio.timeout(WARM_UP_SECS):
+                await self.discovery.listed()
+                await self.fleet.settled()
         self.gateway.warm.set()
 
     def _pools(self) -> dict[str, Pool]:

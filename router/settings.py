@@ -25,6 +25,7 @@ from replica.command.options import Options
 from replica.command.urls import ServerUrl
 from replica.events.sources import SourceFlag
 from replica.store.connection import RedisUrl
+from router.discovery.options import DiscoveryOptions
 
 
 def _policy(name: str) -> str:
@@ -149,7 +150,7 @@ class Limits(Options, title="limits"):
     client_timeout_secs: PositiveFloat = Field(60, description="drop a client that stalls sending or reading")
 
 
-class Settings(LogOptions, Limits, Access, Faults, Tokens, Routing, Replicas, Listening):
+class Settings(LogOptions, Limits, Access, Faults, Tokens, Routing, DiscoveryOptions, Replicas, Listening):
     """Route OpenAI- and Anthropic-style requests to the vLLM replica that has their prefix cached."""
 
     configurable = True
