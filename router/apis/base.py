@@ -2,7 +2,12 @@
 
 from abc import ABC, abstractmethod
 from enum import Enum
+from functools import cache
 from typing import NamedTuple
+
+import msgspec
+
+from router.apis.fields import Fields
 
 
 class Signal(Enum):
@@ -22,8 +27,25 @@ class Usage(NamedTuple):
     output_tokens: int | None
 
 
+@cache
+def _decoder(fields: type[Fields]) -> "msgspec.json.Decoder[Fields]":
+    return msgspec.json.Decoder(fields, strict=False)  # vLLM too takes "5" for 5
+
+
 class Api(ABC):
     name: str
+    fields: type[Fields] = Fields
+    """The body's top-level fields, which also know how they become a prompt."""
+    upload = False
+    """The body is a multipart form."""
+    uses_cache = True
+    salt_fields: tuple[str, ...] = ("cache_salt",)
+    """Where a tenant's salt goes. With none, an API that uses the prefix cache is closed to tenants."""
+    salted_since = (0, 0)
+    """The first vLLM release known to honour that salt."""
+
+    def decode(self, body: bytes) -> Fields:
+        return _decoder(self.fields).decode(body)
 
     @abstractmethod
     def is_plain(self, events: bytes) -> bool:

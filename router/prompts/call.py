@@ -9,6 +9,8 @@ class Salting(NamedTuple):
 
     secret: bytes
     group: str
+    engine: tuple[int, int] | None = None
+    """The oldest vLLM (major, minor) that may get the request, if known. Some APIs took a salt late."""
 
 
 class UnsafeBodyError(Exception):
@@ -20,6 +22,14 @@ class UnsafeBodyError(Exception):
         self.message = message
 
 
+class InexactError(Exception):
+    """We cannot know this prompt's tokens. `cause` labels a counter, and holds nothing of the prompt."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+
 @dataclass(slots=True)
 class Call:
     """The defaults describe a body that we could not read, which is served all the same."""
@@ -27,7 +37,7 @@ class Call:
     body: list[bytes]
     """What to send on, in pieces: the client's bytes unless `edited`."""
     edited: bool = False
-    """An edited body is plain JSON, with no content encoding."""
+    """An edited body has no content encoding."""
     model: str | None = None
     streamed: bool = False
     max_tokens: int | None = None
@@ -44,3 +54,6 @@ class Call:
     text: bool = False
     """`tokens` is the prompt's text, for want of a tokenizer or of time."""
     extra_tokens: int = 0
+    """Those of a batch's other prompts."""
+    fallback: str | None = None
+    """Why `tokens` are not the engine's, where they should have been."""

@@ -1,17 +1,29 @@
-"""Reads request bodies."""
+"""Reads request bodies: on the event loop where that is quick, and in the helper process where it is not."""
 
 import asyncio
-import json
-from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, Literal
-
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
+from typing import Any
 
 from router.apis.base import Api
-from router.prompts.call import Call, Salting, UnsafeBodyError
+from router.prompts.bodies.members import edit
+from router.prompts.bodies.opening import open_body
+from router.prompts.call import Call, Salting
+from router.prompts.files import ModelSpec, TemplateOptions
+from router.prompts.helper.parent import Helper
+from router.prompts.helper.wire import Describe, Read
+from router.prompts.models import ByName, Caches, Model
+from router.prompts.pace import Pace, TooHeavyError
+from router.prompts.reading import HEADERS, add_text, add_tokens, begin_call, check_salting
+from router.prompts.templates.template import ContentFormat
+
+__all__ = ["FALLBACK_CAUSES", "PromptReader", "edit"]
+
+FALLBACK_CAUSES = ("no_tokenizer", "no_template", "unsupported", "render_error", "deadline", "unreadable")
+MOST_BYTES_ON_LOOP = 2 << 20
+LOAD_SECS = 120.0
 
 
 class PromptReader:
@@ -20,56 +32,88 @@ class PromptReader:
         *,
         deadline: float = 2.0,
         chat_template: str | None = None,
-        content_format: Literal["auto", "string", "openai"] = "auto",
+        content_format: ContentFormat = "auto",
         template_kwargs: dict[str, Any] | None = None,
         max_body_bytes: int = 128 << 20,
+        cache_bytes: int = 192 << 20,
     ) -> None:
-        self.fallbacks: Counter[str] = Counter()
-        self._loaded: tuple[Any, Any] | None = None
+        """`deadline` is the seconds that a request waits for tokens. `chat_template` is a file or text."""
+        self.fallbacks: Counter[str] = Counter(dict.fromkeys(FALLBACK_CAUSES, 0))
+        self._deadline = deadline
+        self._options = TemplateOptions(chat_template, content_format, template_kwargs)
+        self._max_body_bytes = max_body_bytes
+        self._cache_bytes = cache_bytes
+        self._caches = Caches(cache_bytes)
+        self._threads = ThreadPoolExecutor(2, "kvroute-tokens")
+        self._helper = Helper()
+        self._loader = Helper()
+        self._loading = asyncio.Lock()
+        self._by_source: dict[tuple[str, int | None], Model] = {}
+        self._models: ByName[Model] = ByName()
+        self._specs: ByName[ModelSpec] = ByName()
 
-    async def load(self, names: Sequence[str], source: str) -> str | None:
-        def work() -> tuple[Any, Any]:
-            import fastokens
-            from huggingface_hub import snapshot_download
+    @property
+    def helper_cpu_secs(self) -> float:
+        """What the helper process has used, which the router's own CPU time leaves out."""
+        return self._helper.cpu_secs
 
-            folder = Path(
-                source if Path(source).is_dir() else snapshot_download(source, local_files_only=True)
-            )
-            template = json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
-            jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-            return fastokens.Tokenizer.from_file(str(folder / "tokenizer.json")), jinja.from_string(template)
+    async def load(self, names: Sequence[str], source: str, max_model_len: int | None = None) -> str | None:
+        """Takes a hub name, a folder or a tokenizer.json. Returns why chats cannot be exact, if so."""
+        async with self._loading:
+            model = self._by_source.get((source, max_model_len))
+            if model is None:
+                self._models.add_missing(names)
+                self._publish()
+                spec = await self._loader.describe(Describe(source, self._options, LOAD_SECS))
+                if isinstance(spec, str):
+                    return f"cannot load the tokenizer of {source}: {spec}"
+                model = await self.build(spec._replace(max_tokens=max_model_len))
+                self._by_source[source, max_model_len] = model
+            self.add(names, model)
+        return model.spec.problem and f"cannot render the chats of {source}: {model.spec.problem}"
 
-        try:
-            self._loaded = await asyncio.to_thread(work)
-        except Exception as error:
-            return f"cannot load {source}: {type(error).__name__}"
-        return None
+    async def build(self, spec: ModelSpec) -> Model:
+        return await asyncio.to_thread(Model, spec, self._caches, self._threads)
+
+    def add(self, names: Sequence[str], model: Model) -> None:
+        self._models.add(names, model)
+        self._publish()
 
     def exact(self, model: str | None) -> bool:
-        return self._loaded is not None
+        loaded = self._models.get(model)
+        return loaded is not None and loaded.spec.problem is None
 
     async def read(
         self, api: Api, body: list[bytes], headers: Mapping[bytes, bytes], salting: Salting | None
     ) -> Call:
-        if salting is not None:
-            raise UnsafeBodyError(501, "Tenant salts are not supported yet.")
-        call = Call(body)
+        """`headers` have lower-case names. Raises only UnsafeBodyError."""
+        pace = Pace(self._deadline)
+        deadline = pace.deadline
         try:
-            fields = json.loads(b"".join(body))
-            call.model, call.streamed = fields.get("model"), fields.get("stream") is True
-            call.max_tokens, call.salt = fields.get("max_tokens"), fields.get("cache_salt")
-            prompt = fields.get("prompt")
-            if self._loaded is not None and not isinstance(prompt, list):
-                tokenizer, template = self._loaded
-                text = prompt or template.render(messages=fields["messages"], add_generation_prompt=True)
-                prompt = tokenizer.encode(text).ids
-            if isinstance(prompt, list):
-                call.tokens, call.exact_length = array("I", prompt).tobytes(), len(prompt)
-            else:
-                call.tokens, call.text = (prompt or json.dumps(fields["messages"])[:-1]).encode(), True
-        except Exception:
-            self.fallbacks["unreadable"] += 1
+            pace.limit(sum(map(len, body)), MOST_BYTES_ON_LOOP)
+            opened = open_body(api, b"".join(body), headers, salting, self._max_body_bytes, pace)
+            call = begin_call(opened, body, headers)
+            model = self._models.get(call.model)
+            if salting is not None:
+                check_salting(api, salting, model.spec if model else None)
+            if not await add_tokens(call, opened, model, self._caches, pace):
+                await add_text(call, opened, self._caches, pace)
+        except TooHeavyError:
+            known = {name: headers[name] for name in HEADERS if name in headers}
+            secs = max(deadline - monotonic(), 0.001)
+            job = Read(api, known, salting, self._max_body_bytes, self._cache_bytes, secs)
+            call = await self._helper.read(job, body, self._specs, deadline)
+        if call.fallback is not None:
+            self.fallbacks[call.fallback] += 1
         return call
 
     def close(self) -> None:
-        self._loaded = None
+        self._helper.close()
+        self._loader.close()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _publish(self) -> None:
+        # The helper starts afresh with each new table, so an unchanged one is kept.
+        specs = self._models.map(lambda model: model.spec)
+        if specs != self._specs:
+            self._specs = specs

@@ -1,0 +1,47 @@
+"""Multipart uploads, read only as far as routing needs."""
+
+from contextlib import suppress
+from email.message import Message
+from email.parser import BytesHeaderParser
+from typing import NamedTuple
+
+from router.prompts.bodies import unsafe
+from router.prompts.bodies.members import join, scan
+from router.prompts.call import UnsafeBodyError
+from router.prompts.pace import Pace
+
+_MOST_PARTS, _MOST_PARTS_ON_LOOP = 1024, 32
+_MOST_HEADER_BYTES = 2048
+_MOST_JSON_ON_LOOP = 1 << 14
+
+
+class Form(NamedTuple):
+    values: dict[str, bytes]
+    edited: bytes | None
+    """The body without its unsafe options, if it had any."""
+
+
+def read_form(data: bytes, content_type: bytes, pace: Pace) -> Form | None:
+    header = Message()
+    header["content-type"] = content_type.decode("latin-1")
+    boundary = header.get_boundary()
+    if not boundary:
+        return None
+    delimiter = b"\r\n--" + boundary.encode("latin-1", "replace")
+    parts = data.split(delimiter, _MOST_PARTS)
+    if len(parts) > _MOST_PARTS:
+        raise UnsafeBodyError(400, f"The form has more than {_MOST_PARTS} parts.")
+    pace.limit(len(parts), _MOST_PARTS_ON_LOOP)
+    values, edited = {}, False
+    for index, part in enumerate(parts):
+        head, gap, value = part.partition(b"\r\n\r\n")
+        headers = BytesHeaderParser().parsebytes(head[:_MOST_HEADER_BYTES].partition(b"\r\n")[2])
+        values[str(headers.get_param("name", header="content-disposition"))] = value
+        # vLLM reads `vllm_xargs` as JSON. Every field is checked, since a name can be spelled in many ways.
+        if value.lstrip().startswith(b"{"):
+            pace.limit(len(value), _MOST_JSON_ON_LOOP)
+            with suppress(ValueError):
+                members = scan(value.decode("latin-1").encode())
+                if (kept := unsafe.strip(members, ((unsafe.REPORT_MODE,),))) != members:
+                    parts[index], edited = head + gap + join(kept).decode().encode("latin-1"), True
+    return Form(values, delimiter.join(parts) if edited else None)

@@ -1,0 +1,121 @@
+"""Opens a body: expands it, reads its top-level fields and decides on our edits."""
+
+import hmac
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+from msgspec import UNSET
+
+from router.apis.base import Api
+from router.apis.fields import Fields
+from router.prompts.bodies import compression, unsafe
+from router.prompts.bodies.forms import read_form
+from router.prompts.bodies.members import edit, join, scan
+from router.prompts.call import Salting, UnsafeBodyError
+from router.prompts.pace import Pace
+
+_MOST_SCANNED_ON_LOOP = 1 << 16
+_PIECE_BYTES = 1 << 20
+
+
+class Splice(NamedTuple):
+    """An edited body: the start of the client's, then `tail`. Adding a salt thus copies next to nothing."""
+
+    keep: int
+    tail: bytes
+
+    def apply(self, body: list[bytes]) -> list[bytes]:
+        pieces, left = [], self.keep
+        for piece in body:
+            if len(piece) > left:
+                starts = range(0, left, _PIECE_BYTES)
+                pieces += [piece[start : min(start + _PIECE_BYTES, left)] for start in starts]
+                break
+            pieces.append(piece)
+            left -= len(piece)
+        return [*pieces, self.tail]
+
+
+class Opened(NamedTuple):
+    fields: Fields | None
+    """None if the body is nothing that we can read."""
+    splice: Splice | None = None
+    faithful: bool = True
+    """False if a field had to be altered before we could read it."""
+
+
+def open_body(
+    api: Api, data: bytes, headers: Mapping[bytes, bytes], salting: Salting | None, max_bytes: int, pace: Pace
+) -> Opened:
+    original = data
+    if encoding := headers.get(b"content-encoding"):
+        data = compression.expand(data, encoding, max_bytes, pace) or data
+    faithful = True
+    try:
+        if api.upload:
+            form = read_form(data, headers.get(b"content-type", b""), pace)
+            fields, data = (
+                (None, data) if form is None else (api.fields.of_form(form.values), form.edited or data)
+            )
+        else:
+            try:
+                fields = api.decode(data)
+            except ValueError:
+                pace.limit(len(data), _MOST_SCANNED_ON_LOOP)
+                fields, data, faithful = _open_odd_json(api, data, salting is not None)
+        if salting is not None and api.salt_fields:
+            return Opened(fields, _salt(api, fields, data, data is original, salting), faithful)
+    except RecursionError:
+        # An engine with a deeper stack would read it, unsafe options and all.
+        raise UnsafeBodyError(400, "The request body is nested too deeply.") from None
+    return Opened(fields, None if data is original else Splice(0, data), faithful)
+
+
+def _open_odd_json(api: Api, data: bytes, will_salt: bool) -> tuple[Fields | None, bytes, bool]:
+    """For a body with an unsafe option, a field of the wrong type, or JSON that only Python reads."""
+    try:
+        given = scan(data)
+    except ValueError:
+        return None, data, True
+    members = unsafe.strip(given)
+    if members != given or (will_salt and api.salt_fields):
+        data = join(members)
+    readable, faithful = [], True
+    for key, value in dict(members).items():
+        if key not in api.fields.__struct_fields__:
+            continue
+        if not _fits(api, key, value):
+            if key == "cache_salt" and will_salt:
+                raise UnsafeBodyError(400, "`cache_salt` must be a string.")
+            with suppress(ValueError):
+                plain = json.loads(value, parse_constant=lambda _: None)
+                value = json.dumps(plain, ensure_ascii=False).encode(errors="replace")
+            if not _fits(api, key, value):
+                continue
+            faithful = False
+        readable.append((key, value))
+    return api.decode(join(readable)), data, faithful
+
+
+def _fits(api: Api, key: str, value: bytes) -> bool:
+    try:
+        api.decode(join([(key, value)]))
+    except ValueError:
+        return False
+    return True
+
+
+def _salt(api: Api, fields: Fields | None, data: bytes, is_original: bool, salting: Salting) -> Splice:
+    if fields is None:
+        raise UnsafeBodyError(400, "The request body is not a JSON object.")
+    message = msgspec.msgpack.encode((salting.group, fields.cache_salt or None))
+    salt = hmac.digest(salting.secret, message, "sha256")[:16].hex()
+    had_none = fields.cache_salt is UNSET
+    fields.cache_salt = salt
+    # Appending needs a member to follow, and a model's name shows that there is one.
+    if had_none and is_original and fields.model is not None and api.salt_fields == ("cache_salt",):
+        return Splice(data.rindex(b"}"), b',"cache_salt":"%s"}' % salt.encode())
+    return Splice(0, edit([data], dict.fromkeys(api.salt_fields, salt))[0])

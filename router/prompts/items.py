@@ -1,0 +1,110 @@
+"""A body's messages, tools and token ids, each decoded and converted once and then known by its hash."""
+
+import json
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import msgspec
+from msgspec import Raw
+from xxhash import xxh3_64_intdigest
+
+from router.prompts.cache import Cache, Value
+from router.prompts.conversation import Style, json_text
+from router.prompts.pace import Pace
+
+Convert: TypeAlias = Callable[[Any, Style], list[Any]]
+"""From one decoded JSON value to any number of results, which nobody may change afterwards."""
+
+MOST_ITEMS_ON_LOOP = 4096
+_MOST_VALUES_ON_LOOP = 20_000
+_BYTES_PER_VALUE = 64
+_ID_STRETCH_BYTES = 8192
+_decode = msgspec.json.Decoder().decode
+_decode_ids = msgspec.json.Decoder(list[int]).decode
+_decode_list = msgspec.json.Decoder(list[Raw]).decode
+
+
+class Items:
+    __slots__ = ("_cache", "_pace", "_seed", "style")
+
+    def __init__(self, cache: Cache[Value], style: Style, seed: int, pace: Pace) -> None:
+        self.style = style
+        self._cache = cache
+        self._seed = seed
+        self._pace = pace
+
+    async def each(self, raws: Sequence[Raw], convert: Convert) -> list[Any]:
+        """The results of all `raws`, in one list."""
+        self._pace.limit(len(raws), MOST_ITEMS_ON_LOOP)
+        seed = abs(hash((self._seed, self.style, convert)))
+        get = self._cache.get
+        results: list[Any] = []
+        for raw in raws:
+            key = xxh3_64_intdigest(raw, seed)
+            entry = get(key)
+            if entry is None:
+                if self._pace.due():
+                    await self._pace.pause()
+                entry = self._learn(key, bytes(raw), convert)
+            else:
+                entry.used = True
+            results += entry.value
+        return results
+
+    async def prompts(self, raw: Raw) -> list[str | bytes]:
+        """Of a string, a list of ids, or a list of either."""
+        data = bytes(raw)
+        if data.startswith(b'"'):
+            return [_decode(data)]
+        if data[1:].lstrip()[:1].isdigit():
+            return [await self._ids(data)]
+        batch = _decode_list(data)
+        self._pace.limit(len(batch), MOST_ITEMS_ON_LOOP)
+        return [
+            _decode(one) if (data := bytes(one)).startswith(b'"') else await self._ids(data) for one in batch
+        ]
+
+    def _learn(self, key: int, data: bytes, convert: Convert) -> Value:
+        values = data.count(b",")
+        self._pace.limit(values, _MOST_VALUES_ON_LOOP)
+        try:
+            value = _decode(data)
+        except msgspec.DecodeError:
+            value = json.loads(data)  # as vLLM reads it: 1e999, for one
+        try:
+            entry = Value(convert(value, self.style))
+        except Exception:
+            if not self.style.text:
+                raise
+            entry = Value([json_text(_without_markers(value))])
+        self._cache.put(key, entry, 2 * len(data) + _BYTES_PER_VALUE * values)
+        return entry
+
+    async def _ids(self, data: bytes) -> bytes:
+        # In stretches that end at the same commas when the list grows.
+        if not data.startswith(b"["):
+            raise TypeError("a prompt is a string or a list")
+        parts, start, last = [], 1, len(data) - 1
+        while start < last:
+            end = data.find(b",", start + _ID_STRETCH_BYTES)
+            stretch = data[start : last if end < 0 else end]
+            start += len(stretch) + 1
+            key = xxh3_64_intdigest(stretch, self._seed)
+            entry = self._cache.get(key)
+            if entry is None:
+                if self._pace.due():
+                    await self._pace.pause()
+                entry = Value(array("I", _decode_ids(b"[%s]" % stretch)).tobytes())
+                if end >= 0:
+                    self._cache.put(key, entry, len(entry.value))
+            else:
+                entry.used = True
+            parts.append(entry.value)
+        return b"".join(parts)
+
+
+def _without_markers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_markers(inner) for key, inner in value.items() if key != "cache_control"}
+    return [_without_markers(inner) for inner in value] if isinstance(value, list) else value

@@ -1,0 +1,68 @@
+"""The loaded tokenizers and templates, by the model names that they serve."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from router.prompts.cache import Cache, Value
+from router.prompts.call import InexactError
+from router.prompts.files import ModelSpec
+from router.prompts.templates.template import Template
+from router.prompts.tokens.encoders import load_encoder
+from router.prompts.tokens.incremental import Incremental, Step
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class Caches:
+    """Shared by all models."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.steps: Cache[Step] = Cache(max_bytes // 2)
+        self.items: Cache[Value] = Cache(max_bytes // 3)
+        self.filters: Cache[Value] = Cache(max_bytes // 6)
+
+
+class Model:
+    def __init__(self, spec: ModelSpec, caches: Caches, threads: Executor | None = None) -> None:
+        definition = spec.definition
+        self.spec = spec
+        encoder = load_encoder(definition.library, definition.text)
+        self.tokenizer = Incremental(encoder, definition.cuts, caches.steps, threads)
+        self._templates = {
+            name: Template(source, style, spec.defaults, caches.filters)
+            for name, (source, style) in spec.templates.items()
+        }
+
+    def template(self, has_tools: bool) -> Template:
+        template = (has_tools and self._templates.get("tool_use")) or self._templates.get("default")
+        if template is None:
+            raise InexactError("no_template")
+        return template
+
+
+@dataclass
+class ByName(Generic[T]):
+    _named: dict[str, T | None] = field(default_factory=dict)
+    _all: list[T] = field(default_factory=list)
+
+    def add(self, names: Sequence[str], value: T) -> None:
+        self._named.update(dict.fromkeys(names, value))
+        if not any(value is known for known in self._all):
+            self._all.append(value)
+
+    def add_missing(self, names: Sequence[str]) -> None:
+        """These have a tokenizer that we lack, so another model's must not stand in for it."""
+        for name in names:
+            self._named.setdefault(name, None)
+
+    def get(self, name: str | None) -> T | None:
+        if name in self._named:
+            return self._named[name]
+        return self._all[0] if len(self._all) == 1 or (self._all and not name) else None
+
+    def map(self, convert: Callable[[T], U]) -> "ByName[U]":
+        named = {name: None if value is None else convert(value) for name, value in self._named.items()}
+        return ByName(named, [convert(value) for value in self._all])

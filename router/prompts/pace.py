@@ -1,0 +1,36 @@
+"""How reading shares the event loop: in short slices, and not at all for work that cannot be sliced."""
+
+import asyncio
+from math import inf
+from time import monotonic
+
+SLICE_SECS = 0.002
+
+
+class TooHeavyError(Exception):
+    """This would hold the event loop for too long, so it belongs in the helper process."""
+
+
+class Pace:
+    __slots__ = ("deadline", "on_loop", "until")
+
+    def __init__(self, secs: float | None) -> None:
+        """`secs` is None in the helper, where nothing else waits and an alarm keeps the time."""
+        self.on_loop = secs is not None
+        now = monotonic()
+        self.until = inf if secs is None else now + SLICE_SECS
+        self.deadline = inf if secs is None else now + secs
+
+    def limit(self, size: int, most: int) -> None:
+        if size > most and self.on_loop:
+            raise TooHeavyError
+
+    def due(self) -> bool:
+        return monotonic() > self.until
+
+    async def pause(self) -> None:
+        await asyncio.sleep(0)
+        now = monotonic()
+        if now > self.deadline:
+            raise TimeoutError
+        self.until = now + SLICE_SECS

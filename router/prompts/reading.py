@@ -1,0 +1,159 @@
+"""The reading of one request, step by step. The router and its helper process both run this."""
+
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from math import inf
+
+from policies.keys import TOKEN_BYTES
+from router.apis.base import Api
+from router.apis.fields import Fields
+from router.prompts import media
+from router.prompts.bodies.opening import Opened
+from router.prompts.call import Call, InexactError, Salting, UnsafeBodyError
+from router.prompts.conversation import TEXT, Conversation, Texts
+from router.prompts.files import ModelSpec
+from router.prompts.items import Items
+from router.prompts.models import Caches, Model
+from router.prompts.pace import Pace, TooHeavyError
+from router.prompts.tokens.incremental import Piece
+
+HEADERS = (b"content-encoding", b"content-type", b"x-session-id", b"x-vllm-priority")
+"""The only ones that reading looks at."""
+
+_SECRET = secrets.randbits(60)
+_MOST_NAME_CHARS = 1024
+
+
+def begin_call(opened: Opened, body: list[bytes], headers: Mapping[bytes, bytes]) -> Call:
+    """All but the tokens."""
+    fields, splice, _ = opened
+    call = Call(body) if splice is None else Call(splice.apply(body), True)
+    if fields is None:
+        call.fallback = "unreadable"
+        return call
+    call.model = fields.model
+    call.streamed = bool(fields.stream)
+    call.max_tokens = fields.output_limit()
+    call.sequences = max(fields.sequences(), 1)
+    call.priority = fields.priority
+    call.salt = fields.cache_salt or None
+    call.previous_response = fields.previous_response_id
+    session = (
+        fields.session_id or headers.get(b"x-session-id", b"").decode("latin-1") or fields.prompt_cache_key
+    )
+    call.session = session[:_MOST_NAME_CHARS] if session else None
+    if b"x-vllm-priority" in headers:
+        with suppress(ValueError):
+            call.priority = int(headers[b"x-vllm-priority"][:20])
+    return call
+
+
+def check_salting(api: Api, salting: Salting, spec: ModelSpec | None) -> None:
+    """Refuses a request that would reach the prefix cache without its tenant's salt."""
+    if not api.uses_cache or (spec is not None and not spec.caches_prefixes):
+        return
+    if not api.salt_fields or (salting.engine is not None and salting.engine < api.salted_since):
+        raise UnsafeBodyError(
+            403, "The engine cannot keep tenants' caches apart on this API, so it is closed."
+        )
+
+
+async def add_tokens(call: Call, opened: Opened, model: Model | None, caches: Caches, pace: Pace) -> bool:
+    """Gives `call` the engine's tokens, or else the cause. Raises only TooHeavyError."""
+    fields = opened.fields
+    if fields is None or not fields.has_tokens:
+        return False
+    # Each salt has caches of its own, or our speed would tell one tenant what another has sent.
+    seed = abs(hash((_SECRET, call.salt, id(model))))
+    try:
+        if not opened.faithful:
+            raise InexactError("unsupported")
+        prompts, add_special = await _prompts(fields, model, caches, seed, pace)
+        batch = [await _tokenize(prompt, add_special, fields, model, seed, pace) for prompt in prompts]
+        call.exact_length = batch[0][1]
+        _set_batch(call, [tokens for tokens, _ in batch])
+    except TooHeavyError:
+        raise
+    except InexactError as error:
+        call.fallback = error.cause
+    except TimeoutError:
+        call.fallback = "deadline"
+    except Exception:
+        call.fallback = "render_error"
+    return call.fallback is None
+
+
+async def _prompts(
+    fields: Fields, model: Model | None, caches: Caches, seed: int, pace: Pace
+) -> tuple[list[list[Piece] | bytes], bool]:
+    """Each as pieces of text or as packed ids, and whether text gets special tokens around it."""
+    if not fields.is_chat:
+        texts = await fields.read_prompt(Items(caches.items, TEXT, seed, pace))
+        assert isinstance(texts, Texts)
+        return [[one] if isinstance(one, str) else one for one in texts.prompts], texts.add_special_tokens
+    if model is None:
+        raise InexactError("no_tokenizer")
+    template = model.template(fields.has_tools())
+    conversation = await fields.read_prompt(Items(caches.items, template.style, seed, pace))
+    assert isinstance(conversation, Conversation)
+    if pace.due():
+        await pace.pause()
+    return [template.render(conversation, pace.on_loop)], conversation.add_special_tokens
+
+
+async def _tokenize(
+    prompt: list[Piece] | bytes, add_special: bool, fields: Fields, model: Model | None, seed: int, pace: Pace
+) -> tuple[bytes, int]:
+    """The tokens, and how many of them lead as the engine's own."""
+    opening = closing = b""
+    if isinstance(prompt, bytes):
+        tokens = prompt
+    elif model is None:
+        raise InexactError("no_tokenizer")
+    else:
+        if pace.due():
+            await pace.pause()
+        whole = await model.tokenizer.encode(prompt, seed, pace)
+        tokens = whole.tokens
+        if add_special:
+            opening, closing = model.spec.definition.opening, model.spec.definition.closing
+        if whole.has_media:
+            return media.expand(opening + tokens + closing)
+    if (keep := fields.token_limit()) is not None:
+        if keep < 0:  # as many as fit, with one left for the reply
+            keep = (
+                model.spec.max_tokens - 1 if model and model.spec.max_tokens else len(tokens) + len(opening)
+            )
+        room = max(keep * TOKEN_BYTES - len(opening + closing), 0)
+        tokens = tokens[:room] if fields.truncation_side == "right" else tokens[max(len(tokens) - room, 0) :]
+    tokens = opening + tokens + closing
+    return tokens, len(tokens) // TOKEN_BYTES
+
+
+async def add_text(call: Call, opened: Opened, caches: Caches, pace: Pace) -> None:
+    """Gives `call` its prompt as text. Raises only TooHeavyError."""
+    if opened.fields is None:
+        return
+    pace.deadline = inf  # there is nothing left to fall back on, and the work is linear
+    try:
+        prompt = await opened.fields.read_prompt(
+            Items(caches.items, TEXT, abs(hash((_SECRET, call.salt))), pace)
+        )
+        if isinstance(prompt, Conversation):
+            text = b"".join([*(prompt.tools or ()), *prompt.messages])
+            _set_batch(call, [media.expand(text)[0] if text.find(0xFF) >= 0 else text])
+        elif prompt is not None:
+            _set_batch(call, [one.encode() if isinstance(one, str) else one for one in prompt.prompts])
+        call.text = prompt is not None
+    except TooHeavyError:
+        raise
+    except Exception:
+        call.fallback = "unreadable"
+
+
+def _set_batch(call: Call, prompts: list[bytes]) -> None:
+    call.tokens = prompts[0]
+    if len(prompts) > 1:
+        call.sequences *= len(prompts)
+        call.extra_tokens = sum(map(len, prompts[1:])) // TOKEN_BYTES

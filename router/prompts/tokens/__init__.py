@@ -1,0 +1,1 @@
+"""From text to token ids, paying only for what is new."""

@@ -1,0 +1,125 @@
+"""Loading, and the work that leaves the router's process."""
+
+import gzip
+import json
+import subprocess
+import sys
+from random import Random
+
+import psutil
+import pytest
+
+from router.prompts import reader as readers
+from router.prompts.call import Salting, UnsafeBodyError
+from router.prompts.reader import PromptReader
+from tests.support.prompts import (
+    AGENT,
+    CHAT,
+    MESSAGES,
+    RESPONSES,
+    babble,
+    ids,
+    read,
+    reader_with,
+    spec_with,
+    tokenizer_file,
+    turns,
+)
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.integration
+
+
+def saying(text):
+    return {"model": "m", "messages": [{"role": "user", "content": text}]}
+
+
+def helper_of(reader):
+    return psutil.Process(reader._helper._process._popen.pid)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+async def test_load(tmp_path):
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer_file()))
+    (tmp_path / "own.jinja").write_text(AGENT)
+    reader = PromptReader(deadline=120, chat_template=str(tmp_path / "own.jinja"))
+    problem = await reader.load(["m", "other"], str(tmp_path / "absent"))
+    assert problem.startswith("cannot load the tokenizer of")
+    assert "\n" not in problem
+    assert not reader.exact("m")
+    assert await reader.load(["m"], str(tmp_path)) is None
+    assert await reader.load(["m"], str(tmp_path)) is None
+    assert (reader.exact("m"), reader.exact("other")) == (True, False)
+    expected = await read(await reader_with(spec_with(AGENT)), CHAT, saying("hi"))
+    assert ids(await read(reader, CHAT, saying("hi"))) == ids(expected)
+    reader.close()
+
+
+async def test_the_helper_reads_as_the_loop_does_and_is_replaced_if_it_dies(monkeypatch):
+    reader, random = await reader_with(spec_with(AGENT)), Random(1)
+    cases = [
+        (CHAT, b"{", {}, None),
+        (CHAT, {**saying("a"), "vllm_xargs": {"kv_cache_report_mode": 1}}, {}, None),
+    ]
+    cases += [(CHAT, gzip.compress(json.dumps(saying("a")).encode()), {b"content-encoding": b"gzip"}, None)]
+    cases += [
+        ("/v1/embeddings", {"input": "a"}, {}, None),
+        (CHAT, {"messages": [{"role": "user"}, 3]}, {}, None),
+    ]
+    for path in (CHAT, MESSAGES, RESPONSES):
+        body = list(turns(path, lambda: babble(random, 50)))[-1]
+        cases.append((path, {"model": "m", **body}, {b"x-session-id": b"s"}, Salting(b"k", "g")))
+    on_loop = [await read(reader, *case) for case in cases]
+    assert reader.helper_cpu_secs == 0
+
+    monkeypatch.setattr(readers, "MOST_BYTES_ON_LOOP", 0)
+    assert [await read(reader, *case) for case in cases] == on_loop
+    assert reader.helper_cpu_secs > 0
+    with pytest.raises(UnsafeBodyError, match="not a JSON object"):
+        await read(reader, CHAT, b"[]", salting=Salting(b"k", "g"))
+    helper_of(reader).kill()
+    assert await read(reader, *cases[-1]) == on_loop[-1]
+    helper = helper_of(reader)
+    reader.close()
+    eventually(lambda: is_gone(helper))
+
+
+@pytest.mark.parametrize(
+    ("greed", "cause"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "deadline"),
+        ("{{ 'a'.center(9999999999) }}", "render_error"),
+    ],
+)
+async def test_a_greedy_template_costs_one_request_its_tokens(greed, cause):
+    template = f"{{% if messages[0].content == 'go' %}}{greed}{{% endif %}}{{{{ messages[0].content }}}}"
+    reader = await reader_with(spec_with(template), deadline=1 if cause == "deadline" else 120)
+    call = await read(reader, CHAT, saying("go"))
+    assert (call.fallback, call.tokens) == (cause, b"\n<user>\ngo")
+    if cause == "deadline":
+        eventually(lambda: reader._helper._process is None)
+    assert ids(await read(reader, CHAT, saying("stay")))
+    reader.close()
+
+
+def test_the_helper_ends_with_the_router():
+    script = """
+import asyncio, os
+from tests.support.prompts import *
+reader = PromptReader()
+asyncio.run(read(reader, CHAT, b" " * 3_000_000))
+print(reader._helper._process._popen.pid, flush=True)
+input()
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as router:
+        helper = psutil.Process(int(router.stdout.readline()))
+        router.kill()
+    eventually(lambda: is_gone(helper))

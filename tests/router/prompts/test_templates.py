@@ -1,0 +1,162 @@
+"""Compiled templates against Jinja's own sandbox, and their limits."""
+
+from copy import deepcopy
+from random import Random
+
+import pytest
+
+from router.prompts.cache import Cache
+from router.prompts.conversation import Style
+from router.prompts.pace import TooHeavyError
+from router.prompts.templates.compiler import compile_template
+from router.prompts.templates.sandbox import Sandbox
+from router.prompts.templates.survey import is_tame, loops_over_content
+from router.prompts.templates.template import joined
+from tests.support.prompts import CHAT, OWN_TEMPLATES, babble, turns
+
+DATA = {
+    "xs": [{"a": 1, "items": "i"}, {"a": "<b>"}, {"b": None}],
+    "s": " <t> ",
+    "d": {"k": [1, 2]},
+    "n": None,
+}
+
+
+def outcome(render):
+    try:
+        return render()
+    except TooHeavyError:
+        raise
+    except Exception:
+        return "error"
+
+
+def assert_same(source, *variable_sets):
+    assert is_tame(Sandbox().parse(source))
+    ours, theirs = compile_template(source, Cache(1 << 20)), Sandbox().from_string(source)
+    outcomes = []
+    for variables in variable_sets:
+        before = deepcopy(variables)
+        outcomes.append(outcome(lambda v=variables: theirs.render(v)))
+        for _ in range(2):
+            assert outcome(lambda v=variables: joined(ours(v, False))) == outcomes[-1], source
+        assert variables == before
+    return outcomes
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for x in xs %}{{ loop.index }}{{ loop.revindex0 }}{{ loop.previtem }}"
+        "{{ loop.nextitem is defined }}"
+        "{{ loop.last }}{{ loop.length }}{% else %}none{% endfor %}",
+        "{% for x in xs %}{% for k, v in x.items() if loop.first %}{{ loop.index }}{{ k }}"
+        "{% endfor %}{% endfor %}",
+        "{% for x in xs %}{% for y in range(loop.index) %}{{ loop.last }}{% endfor %}"
+        "{{ loop.last }}{% endfor %}",
+        "{% for x in xs %}{% for y in [] %}{% else %}{{ loop.index }}{% endfor %}{% endfor %}",
+        "{% for x in xs %}{% set outer = loop %}{% for y in s %}{{ outer.index }}{% endfor %}{% endfor %}",
+        "{% set g = xs|select %}{% for x in g %}{{ loop.index }}{% break %}{% endfor %}{{ g|list }}",
+        "{% set v = 1 %}{% for x in xs %}{{ v }}{% set v = 2 %}{% continue %}{% endfor %}{{ v }}",
+        "{% for x in nothing %}{{ loop.index }}{% else %}empty{% endfor %}",
+        "{{ '<' + s|safe + '>' }}{{ '<' ~ s|safe ~ n }}{{ 1 + 2 }}{{ xs + [s] }}{{ true }}",
+        "{{ xs[0]['items'] }}{{ xs[0].items is string }}{{ xs[2].a is undefined }}"
+        "{{ s.upper() }}{{ d.get('z', 3) }}",
+        "{{ d.__class__ }}{{ s['__class__'] }}{{ d.k.append is defined }}{{ d.pop is defined }}",
+        "{% macro m(a, b=s, c=3) %}{{ a }}{{ b + '!' }}{{ c }}{% endmacro %}{{ m(1) }}{{ m(1, c=2) }}"
+        "{{ m(c=1, a=2) }}{{ m() }}{{ m(*[1, 'x']) }}",
+        "{% macro m(a) %}{{ varargs }}{{ m(a - 1) if a }}{% endmacro %}{{ m(2, 3) }}",
+        "{% set ns = namespace(d, z=1) %}{% set ns.z = ns.z * 3 % 2 %}{{ ns.z }}{{ ns['k'] }}"
+        "{{ ns.q is defined }}",
+        "{% set t | trim %} {{ s }} {% endset %}[{{ t }}]{% generation %}{{ s }}{% endgeneration %}",
+        "{{ d|tojson }}{{ d|tojson(indent=2) }}{{ true|tojson }}{{ 1|tojson }}{{ (s * 200)|trim|length }}",
+        "{{ xs|map(attribute='a')|select|join('-') }}{{ s|replace('t', 1) }}{{ '-'.join(d) }}"
+        "{{ s.replace(' ', '') }}",
+        "{{ d is mapping }}{{ s is mapping }}{{ n is none }}{{ {'a': s}.a }}{{ (s, 1)[0] }}",
+    ],
+)
+def test_a_compiled_template_means_the_same(source):
+    assert assert_same(source, DATA) != ["error"]
+
+
+@pytest.mark.parametrize(
+    "source", ["{{ s + 1 }}", "{{ nothing.a }}", "{% set d.k = 1 %}", "{{ n.get('a') }}", "{{ s + nothing }}"]
+)
+def test_and_fails_the_same(source):
+    assert assert_same(source, DATA) == ["error"]
+
+
+def conversations(source):
+    random, style = Random(3), Style(loops_over_content(Sandbox().parse(source)))
+    for body in turns(CHAT, lambda: babble(random, random.choice([3, 300]))):
+        messages = [style.message(message) for message in body["messages"]]
+        for tools in (None, [style.tool(tool["function"]) for tool in body["tools"]]):
+            special = {"bos_token": "<s>", "eos_token": "</s>", "documents": None}
+            yield {"messages": messages, "tools": tools, "add_generation_prompt": True, **special}
+
+
+def test_public_templates_are_tame_and_mean_the_same(shared_data):
+    for source in [
+        *OWN_TEMPLATES.values(),
+        *(file.read_text() for file in shared_data.glob("templates/*.jinja")),
+    ]:
+        assert set(assert_same(source, *conversations(source))) != {"error"}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% macro m(n) %}{{ m(n - 1) ~ m(n - 1) if n }}{% endmacro %}{{ m(40) }}",
+        "{{ s * 1000000000 }}",
+        "{{ '%999999999d' % 1 }}",
+        "{% set t = s * 9999 %}{{ t.replace('t', t) }}",
+        "{% set t = s * 9999 %}{{ t|join(t) }}",
+        "{{ d|tojson(indent=999999999) }}",
+        "{% set s = s + s %}" * 40,
+        "{% set d = [d, d] %}" * 40,
+    ],
+)
+def test_a_greedy_template_is_stopped_on_the_loop(source):
+    with pytest.raises(TooHeavyError):
+        compile_template(source, Cache(1 << 20))(DATA, True)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ s.center(999999999) }}",
+        "{{ s|center(999999999) }}",
+        "{{ xs|map('center', 999999999)|list }}",
+        "{{ 9 ** 999999999 }}",
+        "{% set f = s.center %}{{ f(999999999) }}",
+        "{% set d.k %}x{% endset %}",
+        "{{ lipsum(999999999) }}",
+        "{% include 'x' %}",
+    ],
+)
+def test_what_cannot_be_checked_never_runs_on_the_loop(source):
+    assert not is_tame(Sandbox().parse(source))
+
+
+@pytest.mark.parametrize(
+    ("source", "parts"),
+    [
+        ("{% for m in messages %}{{ m.content }}{% endfor %}", False),
+        (
+            "{% set rest = messages[1:] %}{% for m in rest %}{% for p in m['content']|list %}"
+            "{% endfor %}{% endfor %}",
+            True,
+        ),
+        (
+            "{% set n = namespace(l=messages) %}{% for m in n.l %}{% for p in m.content %}"
+            "{% endfor %}{% endfor %}",
+            True,
+        ),
+        ("{% for p in content %}{% endfor %}", True),
+        ("{% macro f(content) %}{% for p in content %}{% endfor %}{% endmacro %}{{ f(tools) }}", False),
+        (OWN_TEMPLATES["agent"], True),
+    ],
+)
+def test_content_format(source, parts):
+    assert loops_over_content(Sandbox().parse(source)) == parts
