@@ -63,7 +63,7 @@ class Catalog:
                 self._loading.pop(model)[1].cancel()
         for model, kind in models.items():
             names = tuple(name for name, found in self._by_name.items() if found.model == model)
-            self._want_tokenizer(model, names, self._sources.get(model) or self._sources.get("") or kind.root)
+            self._want_tokenizer(kind, names)
 
     async def tokenizers_tried(self) -> None:
         for _, _, tried in list(self._loading.values()):
@@ -72,7 +72,9 @@ class Catalog:
     async def close(self) -> None:
         await self._tasks.close()
 
-    def _want_tokenizer(self, model: str, names: tuple[str, ...], source: str | None) -> None:
+    def _want_tokenizer(self, kind: Served, names: tuple[str, ...]) -> None:
+        model = kind.model
+        source = next(filter(None, map(self._sources.get, (*kind.names, ""))), kind.root)
         if source is None or source == "none":
             self.tokenizer_problems[model] = "turned off" if source else "the replica does not name its model"
             return
@@ -82,11 +84,11 @@ class Catalog:
                 return
             task.cancel()
         tried = asyncio.Event()
-        self._loading[model] = names, self._tasks.start(self._load(model, names, source, tried)), tried
+        self._loading[model] = names, self._tasks.start(self._load(kind, names, source, tried)), tried
 
-    async def _load(self, model: str, names: tuple[str, ...], source: str, tried: asyncio.Event) -> None:
-        pauses = iter(RELOAD_SECS)
-        while problem := await self._reader.load(names or (source,), source):
+    async def _load(self, kind: Served, names: tuple[str, ...], source: str, tried: asyncio.Event) -> None:
+        model, pauses = kind.model, iter(RELOAD_SECS)
+        while problem := await self._reader.load(names or (source,), source, kind.max_length):
             if self.tokenizer_problems.get(model) != problem:
                 log.warning(
                     "no tokenizer, so prompts are matched by their text; --tokenizer names one",

@@ -35,6 +35,10 @@ class Fleet:
     def engines(self) -> list[Engine]:
         return [engine for replica in self.replicas.values() for engine in replica.engines]
 
+    @property
+    def oldest_release(self) -> tuple[int, int]:
+        return min((replica.release for replica in self.replicas.values() if replica.engines), default=(0, 0))
+
     @cached_property
     def tls(self) -> ssl.SSLContext:
         return ssl.create_default_context(cafile=self.settings.worker_ca_path)

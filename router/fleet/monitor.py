@@ -100,6 +100,7 @@ class Monitor:
         sources = await event_sources(replica.url, len(scrape.engines) or 1, fleet.settings, replica.tls)
         if sources is None:
             return
+        replica.release = await replica.ask_release()
         dispatcher = fleet.catalog.dispatcher(served.model)
         self._booted = monotonic()
         for rank, source in enumerate(sources):

@@ -1,6 +1,7 @@
 """One server: the connections to it, and what we learn by asking it."""
 
 import asyncio
+import re
 import ssl
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from router.proxy.relay import Attempt
 
 TEST_SECS = 10.0
+_RELEASE = re.compile(rb'"version": ?"(\d{1,4})\.(\d{1,4})')
 
 
 class Replica:
@@ -28,6 +30,8 @@ class Replica:
         self.upstream = Upstream(url, settings.pool_idle_timeout_secs, tls)
         self.health = Health()
         self.served: Served | None = None
+        self.release = (0, 0)
+        """vLLM's, as far as it says."""
         self.scrape = Scrape()
         self.engines: list[Engine] = []
         self.attempts: set[Attempt] = set()
@@ -78,6 +82,13 @@ class Replica:
         except OSError:
             return None
         return None if reply.status in (429, 502, 503, 504) else read_models(reply.body)
+
+    async def ask_release(self) -> tuple[int, int]:
+        try:
+            found = _RELEASE.search((await self._get("/version")).body)
+        except OSError:
+            found = None
+        return (int(found[1]), int(found[2])) if found else (0, 0)
 
     async def ask_metrics(self) -> Scrape | None:
         try:

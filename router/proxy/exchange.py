@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from policies.jobs import Booking, Job, Outcome, Reason, Refusal
 from router.apis.base import Api, Usage
+from router.apis.routes import RESPONSES
 from router.fleet.engine import Engine
 from router.http.downstream import Downstream, Request
 from router.http.messages import Headers, Reply
@@ -110,9 +111,9 @@ class Exchange:
         """The one place where a booking that has been handed to us is released."""
         booking, engine, outcome = attempt.booking, attempt.engine, Outcome.ABANDONED
         try:
-            if self.api is stored.RESPONSES and not stored.id_in_path(self.request):
-                await self._name_response(call, engine)
             lines = self.proxy.headers.for_replica(self.request.headers, self.request_id, engine, call.edited)
+            if self.api is RESPONSES and await stored.keeps_responses(engine, lines):
+                self.body = stored.with_new_id(self.body, engine, self.tenant)
             fault = await attempt.run(lines, self.body)
             outcome = Outcome.BUSY if fault is Fault.BUSY else Outcome.FAILED
             if fault is None and attempt.outcome:
@@ -121,11 +122,6 @@ class Exchange:
         finally:
             self.usage = attempt.usage
             engine.settle(booking, outcome, attempt.usage)
-
-    async def _name_response(self, call: Call, engine: Engine) -> None:
-        lines = self.proxy.headers.for_replica(self.request.headers, self.request_id, engine, edited=True)
-        if self.tenant.salting or await stored.keeps_responses(engine, lines):
-            pass
 
     def commit(self, status: int, lines: bytes) -> None:
         """The reply begins, so the request can no longer move, and its body is dead weight."""

@@ -74,7 +74,7 @@ class Gateway:
             ):
                 return self.headers.preflight(request.headers)
             if stored.is_route(method, path):
-                api = stored.RESPONSES
+                api = stored.API
             elif method != b"GET" or path not in ASKED_OF_A_REPLICA:
                 known = path in INFERENCE or path in ASKED_OF_A_REPLICA
                 return Reply(

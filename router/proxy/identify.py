@@ -18,17 +18,20 @@ from router.tenants.tenant import Tenant
 if TYPE_CHECKING:
     from router.proxy.gateway import Gateway
 
-SESSION_HEADERS = (b"x-session-id", b"x-smg-routing-key", b"x-user-id")
+SESSION_HEADERS = (b"x-smg-routing-key", b"x-user-id")
 _PLAIN_ROOTS = {text: root_key(text=text) for text in (False, True)}
 
 
 async def read(proxy: "Gateway", request: Request, api: Api, tenant: Tenant) -> Call:
     if not proxy.warm.is_set():
         await proxy.warm.wait()
-    if api is stored.RESPONSES and (response_id := stored.id_in_path(request)):
-        return Call(request.body, previous_response=response_id)
+    if api is stored.API:
+        return Call(request.body, previous_response=stored.id_in_path(request))
+    salting = tenant.salting
+    if salting and any(api.salted_since):
+        salting = salting._replace(engine=proxy.fleet.oldest_release)
     try:
-        return await proxy.reader.read(api, request.body, request.headers, tenant.salting)
+        return await proxy.reader.read(api, request.body, request.headers, salting)
     except UnsafeBodyError as error:
         raise RefusedError(error.status, error.message) from None
 
@@ -46,9 +49,9 @@ def identify(proxy: "Gateway", request: Request, call: Call, tenant: Tenant) -> 
         extra_tokens=call.extra_tokens,
         body_bytes=request.size,
         tenant=tenant.name,
-        priority=tenant.priority_of(_priority(headers, call)),
+        priority=tenant.priority_of(call.priority),
         max_hold=_max_hold(headers),
-        session=_session(headers) or call.session,
+        session=call.session or _session(headers),
         adapter=adapter,
     )
     if call.previous_response and (
@@ -68,13 +71,6 @@ def identify(proxy: "Gateway", request: Request, call: Call, tenant: Tenant) -> 
         if len(others) < len(dispatcher.pool.targets):  # else the engine has the last word on a wrong rank
             job.avoid = others
     return dispatcher, job
-
-
-def _priority(headers: Headers, call: Call) -> int | None:
-    try:
-        return int(headers[b"x-vllm-priority"]) if b"x-vllm-priority" in headers else call.priority
-    except ValueError:
-        return call.priority
 
 
 def _max_hold(headers: Headers) -> float | None:

@@ -11,19 +11,35 @@ from collections.abc import Iterable
 
 from xxhash import xxh3_64_hexdigest
 
-from router.apis.routes import DEFAULT, ROUTES
+from router.apis.base import Signal, Usage
+from router.apis.responses import Responses
 from router.fleet.engine import Engine
 from router.http.downstream import Request
+from router.prompts.reader import edit
 from router.proxy.errors import RefusedError
 from router.tenants.tenant import Tenant
-
-RESPONSES = ROUTES.get("/v1/responses") or type(DEFAULT)()
 
 _PATH = re.compile(rb"/v1/responses/([\w-]{1,256})(/cancel)?")
 _OUR_ID = re.compile(r"resp_([0-9a-f]{16})([0-9a-f]{16})([0-9a-f]{16})")
 # Without a store, vLLM refuses `background` (400). With one, it gets as far as the unknown id (404).
 _STORE_TEST = b'{"input":"?","background":true,"store":true,"previous_response_id":"resp_none"}'
 _STORE_TEST_SECS = 2.0
+
+
+class _Stored(Responses):
+    """Reading or cancelling one. That it was cancelled, or failed, is news about it and no fault of this call."""
+
+    name = "stored_response"
+
+    def read_event(self, event: bytes) -> tuple[Signal, Usage | None]:
+        signal, _ = super().read_event(event)
+        return {Signal.FAILED: Signal.END, Signal.QUIET: Signal.OUTPUT}.get(signal, signal), None
+
+    def read_reply(self, body: bytes) -> tuple[Signal, Usage | None]:
+        return Signal.END, None
+
+
+API = _Stored()
 
 
 def is_path(path: bytes) -> bool:
@@ -35,14 +51,16 @@ def is_route(method: bytes, path: bytes) -> bool:
     return found is not None and method == (b"POST" if found[2] else b"GET")
 
 
-def id_in_path(request: Request) -> str | None:
-    found = _PATH.fullmatch(request.url.partition(b"?")[0])
-    return found[1].decode() if found else None
+def id_in_path(request: Request) -> str:
+    return request.url.partition(b"?")[0].split(b"/")[3].decode()
 
 
-def new_id(engine: Engine, tenant: Tenant) -> str:
+def with_new_id(body: list[bytes], engine: Engine, tenant: Tenant) -> list[bytes]:
     where, nonce = _tag(engine), secrets.token_hex(8)
-    return f"resp_{where}{nonce}{_mac(where + nonce, tenant)}"
+    try:
+        return edit(body, {"request_id": f"resp_{where}{nonce}{_mac(where + nonce, tenant)}"})
+    except ValueError:  # the engine will refuse it too
+        return body
 
 
 def holder(response_id: str, tenant: Tenant, engines: Iterable[Engine]) -> Engine | None:

@@ -138,7 +138,7 @@ class ScriptedReplica:
             seen.reply(json.dumps({"object": "list", "data": self.models}).encode())
         elif seen.path == "/metrics":
             seen.reply(self.metrics.encode())
-        elif seen.path in ("/kv_event_sources", "/server_info"):
+        elif seen.path in ("/kv_event_sources", "/server_info", "/version"):
             seen.reply(b"{}", 404)
         elif seen.headers.get("x-request-id") == "kvroute-health":
             await self.test_script(seen)
