@@ -29,7 +29,7 @@ _HISTOGRAMS = {
 class Metrics:
     """Of one boot."""
 
-    def __init__(self, model: str, profile: Profile, *, prefix_caching: bool) -> None:
+    def __init__(self, model: str, profile: Profile, ranks: int, *, prefix_caching: bool) -> None:
         self.registry = registry = CollectorRegistry()
         self.model = model
         Gauge("process_start_time_seconds", "When this boot began.", registry=registry).set(time.time())
@@ -44,7 +44,7 @@ class Metrics:
         )
         self.settings = {
             "block_size": profile.block_size,
-            "num_gpu_blocks": profile.blocks + 1,
+            "num_gpu_blocks": (profile.blocks + 1) * ranks,
             "kv_cache_size_tokens": _size_in_tokens(profile),
             "enable_prefix_caching": prefix_caching,
             "prefix_match_unit": None,

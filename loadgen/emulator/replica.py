@@ -77,7 +77,8 @@ class Replica:
     async def start(self) -> None:
         """With empty caches, and events numbered from 0."""
         options = self.options
-        self.metrics = Metrics(self.model, self.profile, prefix_caching=options.prefix_caching)
+        ranks = options.data_parallel_size
+        self.metrics = Metrics(self.model, self.profile, ranks, prefix_caching=options.prefix_caching)
         self.ranks, self.responses, self.booted = [], {}, int(time.time())
         for number, ports in enumerate(self._event_ports):
             publisher = Publisher(options, self.faults, number, ports) if options.events else None

@@ -1,1 +1,1 @@
-"""A model of one vLLM engine, with no I/O and no clock: the simulator and the emulator both run it."""
+"""A model of one vLLM engine, which the simulator and the emulator both run, and how to fit it to one."""

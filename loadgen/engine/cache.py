@@ -111,7 +111,9 @@ class Cache:
             sequence.state_slots += new_state
             sequence.state, sequence.spent_state = sequence.spent_state, sequence.state
             kept = not rest and (
-                self._every_state or whole in (sequence.junction, self._last_boundary(sequence))
+                self._every_state
+                or end == sequence.prompt_tokens
+                or whole in (sequence.junction, (sequence.prompt_tokens - 1) // self.block_size)
             )
             if kept:
                 self._keep_state(sequence, whole)
@@ -133,6 +135,11 @@ class Cache:
             if self.gpu.available >= self._state_blocks:
                 self.gpu.allocate(self._state_blocks)
                 sequence.state_slots = 1
+
+    def states_to_grow(self, sequence: Sequence, blocks: int) -> int:
+        """Once decoding has filled a block, the state at its end is held beside the running one."""
+        filled = self._state_blocks and blocks > sequence.prompt_tokens // self.block_size + 1
+        return 2 - sequence.state_slots if filled else 0
 
     def _store_generated(self, sequence: Sequence, computed: int) -> None:
         """Cache the blocks that decoding has filled."""
@@ -159,7 +166,7 @@ class Cache:
         sequence.allocated = sequence.stored = 0
 
     def _last_boundary(self, sequence: Sequence) -> int:
-        """In blocks. vLLM 0.36 keeps the state that the same prompt could hit, and 0.26 the last one."""
+        """In blocks. vLLM 0.36 stops where the same prompt could hit, and 0.26 at its last boundary."""
         return (sequence.length - (not self._every_state)) // self.block_size
 
     def _store(self, sequence: Sequence, blocks: int) -> None:

@@ -48,7 +48,7 @@ class Engine:
         self._prefilling: list[Sequence] = []
         self._aborted: list[Sequence] = []
         self._turns = 0
-        self._link_free_at = 0.0
+        self._link_free_at = self._launched_at = 0.0
 
         self._steps = 0
         self._decoding = 0
@@ -147,7 +147,7 @@ class Engine:
         """End the plan where the scheduler first sees something that becomes ready then."""
         if self._count > 1:
             late = self.profile.async_scheduling and ready > self._start
-            self._stop_after(self._done_by(ready) + 1 + late)
+            self._stop_after(self._done_by(ready - 2 * _SLACK) + 1 + late)
 
     def _complete(self, now: float, progress: Progress) -> None:
         self._steps += self._count
@@ -218,14 +218,17 @@ class Engine:
         growth, cache, owed = self._growth, self.cache, 0
         while growth and growth[0][0] <= step:
             _, turn, sequence = heappop(growth)
-            needed = -(-(sequence.offset + step) // cache.block_size) - sequence.allocated
+            blocks = -(-(sequence.offset + step) // cache.block_size)
+            states = cache.states_to_grow(sequence, blocks)
+            needed = blocks - sequence.allocated + states * self.profile.state_blocks
             while turn == sequence.turn and owed + needed > cache.gpu.available:
                 cache.gpu.allocate(owed)
                 owed = 0
                 self._preempt_newest()
             if turn == sequence.turn:
                 owed += needed
-                sequence.allocated += needed
+                sequence.allocated = blocks
+                sequence.state_slots += states
                 self._expect_growth(sequence)
         if owed:
             cache.gpu.allocate(owed)
@@ -245,7 +248,7 @@ class Engine:
             if preemptions == self.preemptions or not self.running:
                 self._admit(budget, now)
         if self._chunks or self._decoding:
-            self._time_steps(now, single=preemptions != self.preemptions)
+            self._time_steps(now, seen, single=preemptions != self.preemptions)
         else:
             self.next_at = self._next_ready()
 
@@ -312,16 +315,17 @@ class Engine:
             for other, _ in self._chunks
         )
 
-    def _time_steps(self, now: float, *, single: bool) -> None:
+    def _time_steps(self, now: float, seen: float, *, single: bool) -> None:
         timing, decoding = self.profile.timing, self._decoding
         context = self._offsets + decoding * self._steps
         seconds = timing.step + timing.sequence * decoding + timing.context * context
         for sequence, end in self._chunks:
-            done, new = sequence.computed, end - sequence.computed
-            seconds += new * (timing.token + timing.pair * (done + new / 2)) + timing.context * done
-        if self._chunks:
-            seconds = max(seconds, timing.floor)
+            seconds += timing.chunk(sequence.computed, end - sequence.computed)
         self._start, self._first = now, seconds / self.speed
+        if self._chunks:
+            # The floor is the CPU's time to launch the step, which it can spend during the one before.
+            self._launched_at = max(seen, self._launched_at) + timing.floor / self.speed
+            self._first = max(self._first, self._launched_at - now)
         self._rise = timing.context * decoding / self.speed
         self._count = 1 if single or self._chunks else self._steps_without_change()
         self.next_at = self._end_of(self._count)
@@ -330,6 +334,7 @@ class Engine:
 
     def _steps_without_change(self) -> int:
         """Until the next sequence finishes, or blocks might run out."""
-        safe = self.cache.gpu.available // self._decoding * self.cache.block_size + 1
+        blocks_each = self.cache.gpu.available // self._decoding - 2 * self.profile.state_blocks
+        safe = max(blocks_each, 0) * self.cache.block_size + 1
         until_growth = self._growth[0][0] - self._steps if self._growth else self.profile.max_length
         return min(self._finishes[0][0] - self._steps, max(safe, until_growth))

@@ -16,7 +16,8 @@ from pydantic import (
 
 from policies.index.updates import Group, Kind, Layout
 from replica.command.errors import UsageError, suggest
-from replica.command.options import describe, read_yaml
+from replica.command.files import read_yaml
+from replica.command.options import describe
 
 VERSION = 1
 _SHIPPED = Path(__file__).with_name("profiles")
@@ -39,6 +40,10 @@ class Timing(_Frozen):
     intake_token: NonNegativeFloat = 0.0
     host_token: NonNegativeFloat = 4e-6
     disk_token: NonNegativeFloat = 5e-5
+
+    def chunk(self, done: int, new: int) -> float:
+        """What `new` prompt tokens, after `done` others, add to a step."""
+        return new * (self.token + self.pair * (done + new / 2)) + self.context * done
 
 
 class Profile(_Frozen):
@@ -94,7 +99,7 @@ class Profile(_Frozen):
     def but(self, **changes: object) -> "Profile":
         """A copy with other values, such as `host_cache=4` or `speed=0.5`. None leaves a value as it is."""
         given = {name: value for name, value in changes.items() if value is not None}
-        return _validated(dict(self) | given, f"profile {self.name}")
+        return validated(dict(self) | given, f"profile {self.name}")
 
     def with_block_size(self, block_size: int) -> "Profile":
         """The same memory in other blocks."""
@@ -108,15 +113,15 @@ def shipped_profiles() -> list[str]:
 def load_profile(name: str) -> Profile:
     """A shipped profile by name, or a YAML or JSON file by path."""
     path = _SHIPPED / f"{name}.yaml" if name in shipped_profiles() else Path(name)
-    if not path.suffix and not path.exists():
+    if path.suffix not in (".yaml", ".yml", ".json") and not path.exists():
         raise UsageError(f"{name!r} is not a profile or a file{suggest(name, shipped_profiles())}")
     document = read_yaml(path)
     if isinstance(version := document.get("version"), int) and version > VERSION:
         raise UsageError(f"{path} is a profile of version {version}; this release reads up to {VERSION}")
-    return _validated({str(key): value for key, value in document.items()}, str(path))
+    return validated({str(key): value for key, value in document.items()}, str(path))
 
 
-def _validated(values: dict[str, object], source: str) -> Profile:
+def validated(values: dict[str, object], source: str) -> Profile:
     try:
         return Profile.model_validate(values)
     except ValidationError as error:

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator
 from loadgen.engine.options import ProfileOptions
 from loadgen.report.summary import Summary, TargetOptions, Targets, summarize
 from loadgen.report.table import print_summaries
+from loadgen.sim.coarse import coarse_block_size
 from loadgen.sim.run import Simulation
 from loadgen.sim.scenario import Scenario
 from loadgen.workloads.options import WorkloadOptions, open_traffic
@@ -32,7 +33,10 @@ class SimulateOptions(TargetOptions, ProfileOptions, WorkloadOptions, title="fle
     events: bool = Field(default=True, description="whether routers hear the replicas' cache events")
     max_hold_secs: float = Field(default=Tuning().max_hold_secs, ge=0, description="longest wait in a router")
     block_size: int | None = Field(
-        default=None, gt=0, title="TOKENS", description="other blocks for a dense profile; 256 runs faster"
+        default=None,
+        gt=0,
+        title="TOKENS",
+        description="blocks of a dense profile (default: up to 1% of a mean prompt)",
     )
     as_json: bool = Field(default=False, description="print a list with one object for each policy")
 
@@ -54,6 +58,7 @@ def main(argv: list[str], prog: str) -> int:
     )
     # Policies get only the targets that were given, as a router does.
     tuning = Tuning(options.max_hold_secs, options.ttft_target, options.tpot_target)
+    block_size = options.block_size or coarse_block_size(traffic.at(), profile)
     summaries: dict[str, Summary] = {}
     interrupted = None
     for policy in options.policy:
@@ -65,14 +70,15 @@ def main(argv: list[str], prog: str) -> int:
             options.seed,
             options.routers,
             options.events,
-            block_size=options.block_size,
+            block_size=block_size,
         )
         simulation = Simulation(traffic.at(), scenario)
         try:
             simulation.run()
         except KeyboardInterrupt:
             interrupted = policy
-        summaries[policy] = summarize(simulation.results, targets, options.warmup)
+        ended = [result for result in simulation.results if result.ended is not None or not interrupted]
+        summaries[policy] = summarize(ended, targets, options.warmup)
         if interrupted:
             break
 
