@@ -126,6 +126,7 @@ class Faults(Options, title="faults"):
     health_check_timeout_secs: PositiveFloat = Field(2, description="for one probe")
     retry_max_retries: NonNegativeInt = Field(5, title="N", description="further tries for one request")
     disable_retries: bool = Field(False, description="the same as --retry-max-retries 0")
+    resume_streams: bool = Field(False, description="carry a cut plain-text stream on at another replica")
     pool_idle_timeout_secs: PositiveFloat = Field(2, description="reuse a replica's connection for this long")
     request_timeout_secs: PositiveFloat = Field(3600, description="give up on a reply silent for this long")
     shutdown_delay_secs: NonNegativeFloat = Field(0, description="on SIGTERM, go on accepting for this long")

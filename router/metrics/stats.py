@@ -82,5 +82,5 @@ class Stats:
         if booking.first_output is not None:
             stats.ttft.add(booking.first_output - began)
         if exchange.failures:
-            stats.retries += sum(attempt.booking is not booking for attempt, _ in exchange.failures)
+            stats.retries += sum(failure.booking is not booking for failure in exchange.failures)
             stats.cut += exchange.fault is not None and exchange.status == 200

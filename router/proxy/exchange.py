@@ -1,31 +1,30 @@
-"""One request, as its phases: read, identify the prefix, hold and book, relay (again if need be), finish."""
+"""One request, as its phases: read, identify the prefix, admit, hold and book, relay, finish."""
 
-import asyncio
-import logging
+from dataclasses import replace
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from policies.jobs import Booking, Job, Outcome, Reason, Refusal
-from router.apis.base import Api, Usage
+from router.apis.base import Api
 from router.apis.routes import RESPONSES
-from router.fleet.engine import Engine
 from router.http.downstream import Downstream, Request
 from router.http.messages import Headers, Reply
 from router.prompts.call import Call
-from router.proxy import stored
+from router.proxy import retries, stored
 from router.proxy.errors import RefusedError, refusal_error
-from router.proxy.faults import ANSWERED, DELIVERED, Fault, most_deaths
+from router.proxy.faults import Fault
 from router.proxy.identify import identify, read
 from router.proxy.relay import Attempt
+from router.proxy.resume import Transcript
+from router.proxy.retries import Failure
 from router.tenants.tenant import Tenant
 
 if TYPE_CHECKING:
     from router.proxy.dispatcher import Dispatcher
     from router.proxy.gateway import Gateway
 
-log = logging.getLogger(__name__)
-
 CLIENT_LEFT = 499
+_OUR_LINES = b"x-request-id: %b\r\n%bx-kvroute-expected-cached-tokens: %d\r\nx-kvroute-held-ms: %d\r\n"
 
 
 class Exchange:
@@ -37,14 +36,16 @@ class Exchange:
     job: Job | None = None
     booking: Booking | None = None
     """The latest."""
-    usage: Usage | None = None
+    transcript: Transcript | None = None
+    begun = False
+    """The client has had the head of a stream."""
     status = CLIENT_LEFT
     fault: Fault | None = None
     """What cut the reply, or left none to send."""
     held = 0.0
     overhead = 0.0
     """The router's own delay, from the request's first byte to its first try, less the time held."""
-    failures: tuple[tuple[Attempt, Fault], ...] = ()
+    failures: tuple[Failure, ...] = ()
 
     def __init__(
         self, proxy: "Gateway", request: Request, api: Api, tenant: Tenant, request_id: bytes
@@ -54,6 +55,7 @@ class Exchange:
         self.api = api
         self.tenant = tenant
         self.request_id = request_id
+        self.url = request.url
         self.body: list[bytes] = []
 
     async def run(self, client: Downstream) -> None:
@@ -63,20 +65,24 @@ class Exchange:
             self.body = call.body
             self.dispatcher, self.job = identify(self.proxy, self.request, call, self.tenant)
             self._admit(self.job)
+            if self.proxy.resumes:
+                self.transcript = Transcript.of(self.api, call)
             await self._deliver(self.job, call)
         except RefusedError as error:
-            self._send(self.proxy.error(self.request, self.api, error, self.request_id))
+            if self.begun:
+                self._cut()
+            else:
+                self._send(self.proxy.error(self.request, self.api, error, self.request_id))
         finally:
             self.proxy.finish(self)
 
     def _admit(self, job: Job) -> None:
-        if self.proxy.quarantine.holds(self.request.body, job.arrived):
+        proxy, tokens = self.proxy, job.prompt.length + job.extra_tokens
+        if proxy.quarantine.holds(self.request.body, job.arrived):
             raise RefusedError.poison()
-        if wait := self.tenant.charge(
-            job.prompt.length + job.extra_tokens, self.proxy.routers.count, job.arrived
-        ):
+        if self.tenant.limited and (wait := self.tenant.charge(tokens, proxy.routers.count, job.arrived)):
             raise RefusedError(429, "This tenant is over its rate limit.", retry_after=wait)
-        self.proxy.retry_budget.earn()
+        proxy.retry_budget.earn()
 
     async def _deliver(self, job: Job, call: Call) -> None:
         while booking := await self._book(job):
@@ -85,11 +91,16 @@ class Exchange:
             if fault is None:
                 return self._conclude(attempt)
             self._note(attempt, fault)
-            if attempt.committed:
-                return self._cut(attempt, fault)
-            if not await self._may_retry(job, attempt.engine, fault):
+            if self.begun:
+                if self.transcript is None or not self.transcript.resumable:
+                    return self._cut(is_event_stream=attempt.is_event_stream)
+                if self.transcript.finished:
+                    return self._end_stream(self.transcript.ending())
+                job = replace(job, arrived=monotonic())
+            if not await retries.may_retry(self, job):
                 break
-        return self._give_up()
+        self.fault = self.failures[-1].fault
+        return self._cut() if self.begun else self._send(retries.last_word(self.failures))
 
     async def _book(self, job: Job) -> Booking | None:
         """None if a retry has nowhere to go."""
@@ -109,108 +120,66 @@ class Exchange:
 
     async def _relay(self, attempt: Attempt, call: Call) -> Fault | None:
         """The one place where a booking that has been handed to us is released."""
-        booking, engine, outcome = attempt.booking, attempt.engine, Outcome.ABANDONED
+        engine, outcome = attempt.engine, Outcome.ABANDONED
         try:
             lines = self.proxy.headers.for_replica(self.request.headers, self.request_id, engine, call.edited)
             if self.api is RESPONSES and await stored.keeps_responses(engine, lines):
                 self.body = stored.with_new_id(self.body, engine, self.tenant)
-            fault = await attempt.run(lines, self.body)
+            if self.transcript:
+                url, self.body = self.transcript.request()
+                self.url = url or self.url
+            fault = await attempt.run(lines)
             outcome = Outcome.BUSY if fault is Fault.BUSY else Outcome.FAILED
             if fault is None and attempt.outcome:
                 outcome = attempt.outcome
             return fault
         finally:
-            self.usage = attempt.usage
-            engine.settle(booking, outcome, attempt.usage)
+            engine.settle(attempt.booking, outcome, attempt.usage if self.url is self.request.url else None)
 
-    def commit(self, status: int, lines: bytes) -> None:
-        """The reply begins, so the request can no longer move, and its body is dead weight."""
-        self.status = status
-        self.client.start_stream(status, lines)
-        self.client.drop_body(self.request)
-        self.body = []
-        if self.call:
-            self.call.body = []
+    def commit(self, attempt: Attempt, headers: Headers) -> None:
+        """The reply begins. Unless it can be resumed, the request cannot move now and its body is dead weight."""
+        if not self.begun:
+            self.begun, self.status = True, attempt.status
+            self.client.start_stream(attempt.status, self.reply_lines(attempt, headers))
+        if self.call and not self.transcript:
+            self.client.drop_body(self.request)
+            self.body = self.call.body = []
 
-    def reply_lines(self, headers: Headers, attempt: Attempt) -> bytes:
-        return (
-            b"%bx-request-id: %b\r\n%bx-kvroute-expected-cached-tokens: %d\r\nx-kvroute-held-ms: %d\r\n"
-            % (
-                self.proxy.headers.for_client(headers, self.request.headers),
-                self.request_id,
-                attempt.engine.name_line,
-                attempt.booking.match.cached,
-                self.held * 1000,
-            )
-        )
-
-    def _conclude(self, attempt: Attempt) -> None:
-        if attempt.reply:
-            self._send(attempt.reply)
-        else:
-            self.client.end_stream()
-        if attempt.outcome is Outcome.SERVED:
-            attempt.engine.breaker.strikes = 0
-            for failed, fault in self.failures:
-                if fault is not Fault.BUSY and failed.engine is not attempt.engine:
-                    failed.engine.breaker.blame(monotonic())
-                    self.proxy.fleet.review(self.dispatcher)
+    def reply_lines(self, attempt: Attempt, headers: Headers) -> bytes:
+        ours = self.request_id, attempt.engine.name_line, attempt.booking.match.cached, self.held * 1000
+        return self.proxy.headers.for_client(headers, self.request.headers) + _OUR_LINES % ours
 
     def _note(self, attempt: Attempt, fault: Fault) -> None:
-        self.failures += ((attempt, fault),)
+        self.failures += (Failure(attempt.engine, attempt.booking, fault, attempt.reply),)
         attempt.engine.tally.faults[fault.name.lower()] += 1
         if fault is not Fault.BUSY:
             self.proxy.fleet.suspect(attempt.engine.replica)
 
-    async def _may_retry(self, job: Job, engine: Engine, fault: Fault) -> bool:
-        if fault is Fault.TIMEOUT or len(self.failures) > self.proxy.max_retries:
-            return False
-        if await self._kills_engines():
-            self.proxy.quarantine.add(self.request.body, monotonic())
-            log.error(
-                "a request is refused, as engines died under it",
-                extra={"request_id": self.request_id.decode()},
-            )
-            raise RefusedError.poison()
-        job.avoid |= {engine}
-        # With nowhere else to go, one more try at a replica that only dropped or aborted it does no harm.
-        alone = not any(t.available and t not in job.avoid for t in self.dispatcher.pool.targets)
-        if alone and fault in (Fault.BROKEN, Fault.ABORTED) and len(self.failures) == 1:
-            await asyncio.sleep(0.2)
-            job.avoid = frozenset()
-        return fault not in ANSWERED or self.proxy.retry_budget.spend()
+    def _conclude(self, attempt: Attempt) -> None:
+        if attempt.reply is None:
+            self.client.end_stream()
+        elif self.begun:  # a replica would not take up the stream
+            self._cut()
+        else:
+            self._send(attempt.reply)
+        if attempt.outcome is Outcome.SERVED:
+            attempt.engine.breaker.strikes = 0
+            if self.failures:
+                retries.blame(self, attempt.engine)
 
-    async def _kills_engines(self) -> bool:
-        suspects = [(attempt, fault) for attempt, fault in self.failures if fault in DELIVERED]
-        limit = most_deaths(len(self.dispatcher.pool.targets))
-        if len(suspects) < limit:
-            return False
-        dead = {
-            attempt.engine.replica
-            for attempt, fault in suspects
-            if fault is Fault.HUNG or await attempt.engine.replica.died_since(attempt.booking.sent)
-        }
-        return len(dead) >= limit
-
-    def _give_up(self) -> None:
-        """A replica's own last word is better than ours."""
-        self.fault = self.failures[-1][1]
-        if reply := next((failed.reply for failed, _ in reversed(self.failures) if failed.reply), None):
-            self._send(reply)
-            return
-        status = {Fault.TIMEOUT: 504, Fault.HUNG: 504, Fault.UNREACHABLE: 503}.get(self.fault, 502)
-        raise RefusedError(status, f"The replica {self.fault.value}, and no other could take the request.", 1)
-
-    def _cut(self, attempt: Attempt, fault: Fault) -> None:
+    def _cut(self, *, is_event_stream: bool = True) -> None:
         """A cut reply must never look complete."""
-        self.fault = fault
-        if attempt.is_event_stream:
-            self.client.write(
+        self.fault = fault = self.failures[-1].fault
+        if is_event_stream:
+            self._end_stream(
                 self.api.error_event(502, f"The reply is incomplete: the replica {fault.value}.")
             )
-            self.client.end_stream()
         else:
             self.client.break_stream()
+
+    def _end_stream(self, events: bytes) -> None:
+        self.client.write(events)
+        self.client.end_stream()
 
     def _send(self, reply: Reply) -> None:
         self.status = reply.status

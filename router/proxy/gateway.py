@@ -47,6 +47,7 @@ class Gateway:
         self.retry_budget = RetryBudget()
         self.quarantine = Quarantine()
         self.max_retries = 0 if settings.disable_retries else settings.retry_max_retries
+        self.resumes = settings.resume_streams
         self.timeout = settings.request_timeout_secs
         self.warm = asyncio.Event()
         self.stopping = False
@@ -131,14 +132,13 @@ class Gateway:
                 "cached_tokens": booking and booking.cached_tokens,
                 "held_ms": round(exchange.held * 1000),
                 "total_ms": round((monotonic() - exchange.request.began) * 1000),
-                "faults": [f"{attempt.engine.name} {fault.value}" for attempt, fault in exchange.failures],
+                "faults": [f"{each.engine.name} {each.fault.value}" for each in exchange.failures],
             }
             log.log(
                 logging.WARNING if failed else logging.INFO,
                 "request failed" if failed else "request",
                 extra=fields,
             )
-        exchange.failures = ()  # they refer back to it
 
     async def _ask(self, request: Request, client: Downstream) -> None:
         """A question that any replica can answer, and that takes no engine time."""

@@ -73,8 +73,8 @@ class Attempt:
     def is_event_stream(self) -> bool:
         return self._splitter is not None
 
-    async def run(self, lines: bytes, body: list[bytes]) -> Fault | None:
-        replica = self.engine.replica
+    async def run(self, lines: bytes) -> Fault | None:
+        exchange, replica = self._exchange, self.engine.replica
         connection, unreachable = replica.upstream.reuse(), Fault.UNREACHABLE
         while True:
             try:
@@ -85,9 +85,7 @@ class Attempt:
             self._done: asyncio.Future[Fault | None] = replica.upstream.loop.create_future()
             replica.attempts.add(self)
             try:
-                request = self._exchange.request
-                self._connection.send(request.method, request.url, lines, body, self)
-                del body
+                self._connection.send(exchange.request.method, exchange.url, lines, exchange.body, self)
                 fault = await self._done
             finally:
                 replica.attempts.discard(self)
@@ -96,7 +94,7 @@ class Attempt:
             if fault is not Fault.STALE:
                 return fault
             # If it now refuses a new connection, it did not close the old one for being idle.
-            connection, unreachable, body = None, Fault.BROKEN, self._exchange.body
+            connection, unreachable = None, Fault.BROKEN
 
     def hung(self) -> None:
         if not self._client.blocked:
@@ -126,7 +124,8 @@ class Attempt:
             for event in self._splitter.feed(data):
                 if not self._on_event(event):
                     return
-            self.flowing = self.booking.first_output is not None and not self._splitter.rest
+            begun = self.booking.first_output is not None
+            self.flowing = begun and not self._splitter.rest and self._exchange.transcript is None
             if len(self._splitter.rest) > MAX_EVENT_BYTES:
                 self._end(Fault.BROKEN)
 
@@ -163,7 +162,9 @@ class Attempt:
                 self.engine.dispatcher.first_output(self.booking)
             if signal is Signal.END:
                 self.outcome = Outcome.SERVED
-        self._pass(event, commit=True)
+        transcript = self._exchange.transcript
+        if data := transcript.pass_on(event) if transcript else event:
+            self._pass(data, commit=True)
         return True
 
     def _on_reply(self, body: bytes) -> Fault | None:
@@ -172,7 +173,7 @@ class Attempt:
             signal, self.usage = self._api.read_reply(body)
             if signal is Signal.FAILED:
                 return Fault.ABORTED
-        self.reply = Reply(status, body, self._exchange.reply_lines(self._headers, self))
+        self.reply = Reply(status, body, self._exchange.reply_lines(self, self._headers))
         if status in (429, 503):
             return Fault.BUSY
         if status >= 500 and status != 501:
@@ -187,7 +188,7 @@ class Attempt:
             if not commit and self._withheld_bytes <= MAX_WITHHELD_BYTES:
                 return
             self.committed = True
-            self._exchange.commit(self.status, self._exchange.reply_lines(self._headers, self))
+            self._exchange.commit(self, self._headers)
             self._client.pace(self._connection)
             data = b"".join(self._withheld)
             self._withheld.clear()

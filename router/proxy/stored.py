@@ -27,7 +27,7 @@ _STORE_TEST_SECS = 2.0
 
 
 class _Stored(Responses):
-    """Reading or cancelling one. That it was cancelled, or failed, is news about it and no fault of this call."""
+    """Reading or cancelling one. That it was cancelled or failed is no fault of this call."""
 
     name = "stored_response"
 

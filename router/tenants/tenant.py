@@ -30,13 +30,15 @@ class Tenant:
     requests: Bucket | None = None
     prompt_tokens: Bucket | None = None
 
+    @property
+    def limited(self) -> bool:
+        return self.requests is not None or self.prompt_tokens is not None
+
     def priority_of(self, asked: int | None) -> int:
         return self.priority if asked is None else max(asked, self.best_priority)
 
     def charge(self, tokens: int, routers: int, now: float) -> float:
         """Count a request and return 0, or return the seconds until it would be allowed."""
-        if self.requests is None and self.prompt_tokens is None:
-            return 0.0
         costs = [
             (bucket, cost) for bucket, cost in ((self.requests, 1), (self.prompt_tokens, tokens)) if bucket
         ]
