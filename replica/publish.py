@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# A router counts its own placements meanwhile, so this delay does not send a prompt astray.
+_GATHER_SECS = 0.05
 _POLL_SECS = 0.25
 _REDISCOVER_SECS = 5.0
 
@@ -148,6 +150,7 @@ class _Ranks:
             counts,
             ask_boot=partial(boot_time, self._client, self._url),
             is_up=self._is_up,
+            gather_secs=_GATHER_SECS,
             progress=await writer.restore(can_replay=source.replay_endpoint is not None),
         )
         heed_cancellation()

@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -32,7 +33,7 @@ from router.sync.feeds import Feeds
 BLOCK = 16
 URL = "http://bench.invalid:8000"
 _FILL_BLOCKS = 512
-_DEADLINE_SECS = 300
+_DEADLINE_SECS = 90
 
 Figures = dict[str, float]
 
@@ -156,11 +157,13 @@ async def _router_start(redis: Redis, redis_url: str, fleet: int) -> Figures:
     return {"router_start_secs": secs, "router_longest_turn_ms": longest * 1000}
 
 
-async def _measure(options: PublisherOptions, folder: str, context: zmq.asyncio.Context) -> Figures:
+async def _measure(
+    options: PublisherOptions, folder: str, port: int, context: zmq.asyncio.Context
+) -> Figures:
     redis_url, engine = f"unix://{folder}/redis", _Engine(context, folder, options.blocks)
     publish = [
         *(sys.executable, "-c", "from replica.cli import main; main()", "publish", "--log-level", "error"),
-        *("--advertise-url", URL, "--redis-url", redis_url),
+        *("--worker-url", f"http://127.0.0.1:{port}", "--advertise-url", URL, "--redis-url", redis_url),
         *("--kv-event-source", engine.endpoint, "--kv-event-replay-source", engine.replay_endpoint),
     ]
     replays = asyncio.create_task(engine.serve_replays())
@@ -188,10 +191,12 @@ def main(argv: list[str], prog: str) -> None:
     context = zmq.asyncio.Context()
     with (
         tempfile.TemporaryDirectory(prefix="kvroute-") as folder,
+        socket.socket() as no_server,
         _process("redis-server", "--port", "0", "--unixsocket", f"{folder}/redis", "--save", ""),
     ):
+        no_server.bind(("127.0.0.1", 0))
         try:
-            figures = uvloop.run(_measure(options, folder, context))
+            figures = uvloop.run(_measure(options, folder, no_server.getsockname()[1], context))
         finally:
             context.destroy(linger=0)
     rows = "\n".join(f"{name:<26}{value:>12,.2f}" for name, value in figures.items())

@@ -1,18 +1,24 @@
-"""An engine's two ZMQ sockets: the live stream, and the replay of its recent batches."""
+"""An engine's two ZMQ sockets: the live stream, and the replay of its recent batches.
 
-from collections.abc import AsyncGenerator
+These are plain sockets watched by the event loop: `zmq.asyncio` cost more CPU time than the ledger.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
 from enum import Enum, auto
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import zmq
-import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
 from replica.events.sources import EventSource
 
+Socket: TypeAlias = zmq.Socket[bytes]
+
 REPLAY_TIMEOUT_SECS = 2.0
 _END_OF_REPLAY = 2**64 - 1
+_READABLE = int(zmq.POLLIN)
 _OPENED = zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED
 
 
@@ -32,13 +38,13 @@ class NoReplayError(Exception):
 
 
 @cache
-def _context() -> zmq.asyncio.Context:
-    context = zmq.asyncio.Context()
+def _context() -> zmq.Context[Socket]:
+    context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, 16_384)  # four for each target
     return context
 
 
-def _socket(kind: int, address: str) -> zmq.asyncio.Socket:
+def _socket(kind: int, address: str) -> Socket:
     socket = _context().socket(kind)
     socket.linger = 0
     socket.ipv6 = "[" in address
@@ -55,8 +61,26 @@ def _batch(frames: list[bytes]) -> Batch | None:
     return Batch(int.from_bytes(frames[-2], "big"), frames[-1])
 
 
-def _readable(socket: zmq.asyncio.Socket) -> bool:
-    return bool(int(socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN)
+def _readable(socket: Socket) -> bool:
+    return bool(int(socket.getsockopt(zmq.EVENTS)) & _READABLE)
+
+
+async def _first_readable(timeout: float, *sockets: Socket) -> Socket | None:
+    """A socket's descriptor only signals a change, so each wait begins by asking the sockets themselves."""
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + timeout
+    while not (ready := next(filter(_readable, sockets), None)) and loop.time() < deadline:
+        changed, descriptors = asyncio.Event(), [socket.fileno() for socket in sockets]
+        timer = loop.call_at(deadline, changed.set)
+        for descriptor in descriptors:
+            loop.add_reader(descriptor, changed.set)
+        try:
+            await changed.wait()
+        finally:
+            timer.cancel()
+            for descriptor in descriptors:
+                loop.remove_reader(descriptor)
+    return ready
 
 
 class Stream:
@@ -68,9 +92,6 @@ class Stream:
         self._monitor = self.socket.get_monitor_socket(
             _OPENED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         )
-        self._poller = zmq.asyncio.Poller()
-        self._poller.register(self.socket, zmq.POLLIN)
-        self._poller.register(self._monitor, zmq.POLLIN)
         self._peers = 0
         try:
             (self.socket.bind if bind else self.socket.connect)(source.endpoint)
@@ -80,18 +101,22 @@ class Stream:
 
     async def receive(self, timeout: float) -> Batch | Notice | None:
         """None if nothing of interest came, which may be before the timeout."""
-        ready = dict(await self._poller.poll(timeout * 1000))
-        if self._monitor in ready:
-            event = parse_monitor_message(await self._monitor.recv_multipart())["event"]
+        ready = await _first_readable(timeout, self._monitor, self.socket)
+        if ready is self._monitor:
+            event = parse_monitor_message(self._monitor.recv_multipart())["event"]
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 return Notice.CONNECTED
             self._peers += 1 if event & _OPENED else -1
             return None if self._peers > 0 else Notice.DISCONNECTED
-        return (_batch(await self.socket.recv_multipart()) or Notice.MALFORMED) if ready else None
+        return (_batch(self.socket.recv_multipart()) or Notice.MALFORMED) if ready else None
 
-    async def queued(self) -> AsyncGenerator[Batch]:
-        while _readable(self.socket):
-            if batch := _batch(await self.socket.recv_multipart()):
+    @property
+    def has_more(self) -> bool:
+        return _readable(self.socket)
+
+    def queued(self) -> Iterator[Batch]:
+        while self.has_more:
+            if batch := _batch(self.socket.recv_multipart()):
                 yield batch
 
     def close(self) -> None:
@@ -108,21 +133,16 @@ async def replay(address: str, start: int, unless: Stream | None = None) -> Asyn
     with _socket(zmq.DEALER, address) as socket:
         try:
             socket.connect(address)
+            socket.send_multipart([b"", start.to_bytes(8, "big")], zmq.DONTWAIT)
         except zmq.ZMQError as error:
             raise NoReplayError from error
-        await socket.send_multipart([b"", start.to_bytes(8, "big")])
-        poller = zmq.asyncio.Poller()
-        poller.register(socket, zmq.POLLIN)
-        if unless:
-            poller.register(unless.socket, zmq.POLLIN)
-        await poller.poll(REPLAY_TIMEOUT_SECS * 1000)
-        while _readable(socket):
-            batch = _batch(await socket.recv_multipart())
+        ready = await _first_readable(REPLAY_TIMEOUT_SECS, socket, *([unless.socket] if unless else []))
+        while ready is socket:
+            batch = _batch(socket.recv_multipart())
             if batch is None:
                 break
             if batch.number == _END_OF_REPLAY:
                 return
             yield batch
-            if not _readable(socket):
-                await socket.poll(int(REPLAY_TIMEOUT_SECS * 1000))
+            ready = await _first_readable(REPLAY_TIMEOUT_SECS, socket)
         raise NoReplayError

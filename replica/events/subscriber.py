@@ -63,7 +63,10 @@ class Subscriber:
         is_up: Callable[[], Awaitable[bool]] = _taken_as_up,
         progress: Progress | None = None,
         caught_up: asyncio.Event | None = None,
+        gather_secs: float = 0,
     ) -> None:
+        """With `gather_secs`, batches that follow closely are taken together: waking costs more than one."""
+        self._gather_secs = gather_secs
         self.caught_up = caught_up or asyncio.Event()
         """Set once the first replay is applied, or nothing can be had for now."""
         self._source, self._sink, self._counts = source, sink, counts
@@ -89,6 +92,8 @@ class Subscriber:
                 match await stream.receive(FIRST_CHECK_SECS):
                     case Batch() as batch if self._connected:
                         await self._on_batch(batch)
+                        if self._gather_secs and self._loaded and not stream.has_more:
+                            await asyncio.sleep(self._gather_secs)
                     case Notice.CONNECTED:
                         await self._on_connect()
                     case Notice.DISCONNECTED if self._connected:
@@ -158,7 +163,7 @@ class Subscriber:
         self._connected = False
         self._unload()
         # What is queued may be of either boot. A replay sorts that out; else the start time does.
-        async for batch in stream.queued():
+        for batch in stream.queued():
             if self._source.replay_endpoint is None:
                 self._take(self._sequence.live(*batch, can_replay=False), batch)
             await breathe()

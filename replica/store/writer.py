@@ -29,7 +29,7 @@ from replica.store.format import Checkpoint, Cursor, FormatError, Lease
 log = logging.getLogger(__name__)
 
 BEAT_SECS = 0.5
-_GATHER_SECS = 0.02
+_GATHER_SECS = 0.01
 # A checkpoint is of use while the engine's replay buffer, 10,000 batches by default, reaches back to it.
 _CHECKPOINT_BATCHES = 2500
 _CHECKPOINT_BYTES_PER_SEC = 100_000
