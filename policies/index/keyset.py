@@ -19,6 +19,7 @@ _SPILL = 512
 _FEW = 12
 """Lookups worth making one by one before numpy makes the rest at once."""
 _HOPS = range(_FEW)
+_NOTHING = (0, 0, 0)
 _SCATTERED = 1024
 """Keys looked up one by one, in one chain, that make it worth gathering."""
 
@@ -49,12 +50,14 @@ def agreeing(ours: Sequence[int], shift: int, theirs: Keys, start: int, stop: in
 
 
 class KeySet:
-    __slots__ = ("_bytes", "_end", "_keys", "_mask", "_table", "size")
+    __slots__ = ("_bytes", "_end", "_keys", "_mask", "_table", "_whole", "size")
 
     def __init__(self) -> None:
         self.size = 0
         self._mask = self._end = 0
         self._table = array("I")
+        self._whole = _NOTHING
+        """(position, length, last key) of the prefix last found whole, such as a system prompt."""
         self._bytes = bytearray()
         self._keys = memoryview(self._bytes).cast("Q")
         self._rebuild(0)
@@ -81,6 +84,8 @@ class KeySet:
     def discard(self, keys: Keys) -> None:
         ours, table, mask = self._keys, self._table, self._mask
         gone = 0
+        low, length, _ = self._whole
+        high = low + length
         for key in keys:
             slot = key & mask
             while (at := table[slot]) and ours[at] != key:
@@ -88,6 +93,8 @@ class KeySet:
             if at and key:
                 ours[at] = 0
                 gone += 1
+                if low <= at < high:
+                    self._whole = _NOTHING
         self.size -= gone
         if mask > 64 * (self.size + 16):
             self._rebuild(0)
@@ -96,6 +103,11 @@ class KeySet:
         """The index of the first of `keys[start:stop]` that is missing, or `stop`."""
         ours, table, mask = self._keys, self._table, self._mask
         first = start
+        low, known, last_key = self._whole
+        if start < known <= stop and keys[known - 1] == last_key:
+            start = known
+        else:
+            known = 0
         for _ in _HOPS:
             if start >= stop:
                 return start
@@ -109,6 +121,8 @@ class KeySet:
             end = agreeing(ours, at - start, keys, start, stop if stop < room else room)
             if not self._bytes.startswith(memoryview(keys)[start:end], 8 * at):
                 break
+            if start == known and (not known or at == low + known):
+                self._whole = (at - start, end, keys[end - 1])
             start = end
         # The chain is scattered, or has a hole.
         held, _ = self._find(keys, start, stop)
@@ -168,7 +182,7 @@ class KeySet:
         ours[table[slots]] = 0
         ours[self._end : end] = keys[start:stop]
         table[slots] = np.arange(self._end, end)
-        self._end = end
+        self._end, self._whole = end, _NOTHING
 
     def _rebuild(self, room: int) -> None:
         """Close the gaps, keeping the order, and size the table to be at most a third full."""
@@ -183,7 +197,7 @@ class KeySet:
         table[slots] = by_home & 0xFFFFFFFF
         self._table = array("I", table.tobytes())
         # Position 0 stands for an empty slot. The array ends where the table would be half full.
-        self._end = 1 + live.size
+        self._end, self._whole = 1 + live.size, _NOTHING
         self._bytes = bytearray(8 * (self._mask // 2))
         self._bytes[8 : 8 * self._end] = live.tobytes()
         self._keys = memoryview(self._bytes).cast("Q")

@@ -34,6 +34,7 @@ class Placement(Struct, eq=False):
     states: list[Run] = []
     receipt: Receipt | None = None
     told_keys: Keys = NO_KEYS
+    lookahead: int = 0
     told: int = 0
     """Its keys as events cut them, and how many they should announce."""
     is_news: bool = False
@@ -87,7 +88,9 @@ class CacheView(Matcher):
             return
         if update.layout:
             self._layout = update.layout
-            self._lookahead = update.layout.lookahead
+            if update.layout.lookahead != self._lookahead:
+                self._lookahead = update.layout.lookahead
+                self._stop_awaiting()
             holdings.arrange(update.layout)
             self._shape(update.layout.block_size, bool(holdings.sparse))
         evictions = holdings.evictions
@@ -139,6 +142,7 @@ class CacheView(Matcher):
                 self._plan_states(placement, prompt, expected, now)
         if told and expected:
             placement.told_keys, placement.told = told_keys, told
+            placement.lookahead = self._lookahead
             placement.stores, placement.evictions = holdings.stores, holdings.evictions
             # Another router's placement comes with no word of when it really ran.
             if self.complete and isinstance(prompt, TokenPrompt):
@@ -173,6 +177,8 @@ class CacheView(Matcher):
         elif runs and runs[-1].receipt is placement.receipt:
             for run in runs:  # others have since signed for the prefix; one receipt lets the runs join
                 run.receipt = placement.receipt
+        if computed and placement.receipt:
+            self._weigh(placement, placement.receipt, now)
         history.unpin(runs, placement.states, now)
         self.pinned = history.pinned * self.block_size
         self.version += 1
@@ -231,7 +237,7 @@ class CacheView(Matcher):
             self._overdue[key] = receipt
             if len(self._overdue) > MAX_AWAITED:
                 del self._overdue[next(iter(self._overdue))]
-            if placement.is_news and placement.deadline <= now:
+            if placement.is_news and placement.deadline <= now and placement.history is None:
                 self.trust.unannounced(self._holdings.stores > placement.stores, now)
             self.version += 1
 
@@ -264,17 +270,22 @@ class CacheView(Matcher):
         for run in (*runs, *placement.states):
             run.waiting -= 1
             run.receipt = receipt
-        if not (key and self.exact) or earlier:
+        if not (key and self.exact) or earlier or placement.lookahead != self._lookahead:
             return
-        hit_key = placement.hit_key
-        if hit_key and holdings.on_gpu(hit_key) and not holdings.evicted(hit_key, placement.evictions):
-            self.trust.expect(placement.hit, placement.window)
         if holdings.on_gpu(key) or holdings.evicted(key, placement.evictions):
             self._announce(placement)
         else:
             receipt.awaited = True
             placement.deadline = now + GRACE_SECS
             self._awaited[key] = placement
+
+    def _weigh(self, placement: Placement, receipt: Receipt, now: float) -> None:
+        """Take a served prompt as evidence. Not sooner: with no stream, `prefilled` is a guess."""
+        holdings, hit_key = self._holdings, placement.hit_key
+        if hit_key and holdings.on_gpu(hit_key) and not holdings.evicted(hit_key, placement.evictions):
+            self.trust.expect(placement.hit, placement.window)
+        if placement.is_news and receipt.missed == self._epoch:
+            self.trust.unannounced(holdings.stores > placement.stores, now)
 
     def _find_announced(self, update: Update) -> None:
         for change in update.changes:

@@ -44,7 +44,10 @@ def _group(index, kind, block_size):
 
 
 class SchedulerOracle:
-    """`blocks` includes the one that vLLM reserves. Every generated token is `OUTPUT_TOKEN`."""
+    """`blocks` includes the one that vLLM reserves. Every generated token is `OUTPUT_TOKEN`.
+
+    `retention` 0 keeps states at checkpoints only, as a server does; None keeps one at each chunk's end.
+    """
 
     def __init__(
         self,
@@ -56,6 +59,7 @@ class SchedulerOracle:
         max_length=8192,
         lookahead=0,
         match_unit=None,
+        retention=0,
     ):
         with tempfile.TemporaryDirectory() as folder:
             shape = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
@@ -83,7 +87,10 @@ class SchedulerOracle:
         self.scheduler = Scheduler(
             vllm_config=config,
             kv_cache_config=KVCacheConfig(
-                num_blocks=blocks, kv_cache_tensors=[], kv_cache_groups=cache_groups
+                num_blocks=blocks,
+                kv_cache_tensors=[],
+                kv_cache_groups=cache_groups,
+                prefix_cache_retention_interval=retention,
             ),
             structured_output_manager=StructuredOutputManager(config),
             block_size=block_size,

@@ -12,6 +12,8 @@ pytestmark = pytest.mark.vllm
 ENGINES = {
     "full": {},
     "mamba": {"groups": ("mamba", "mamba", "full")},
+    "mamba, every chunk": {"groups": ("mamba", "full"), "retention": None},
+    "window, every block": {"groups": ("full", "window:64"), "retention": None},
     "window": {"groups": ("full", "window:64")},
     "odd window": {"groups": ("window:41", "full")},
     "mamba and window": {"groups": ("full", "mamba", "window:48")},

@@ -43,3 +43,11 @@ def test_a_scattered_chain_survives_being_gathered():
     keys.discard(chain[700:701])
     assert keys.reach(chain, 0, 1400) == 700
     assert keys.reach(chain, 701, 1400) == 1400
+
+
+def test_a_prefix_found_whole_is_checked_again_after_a_removal():
+    chain, keys = array("Q", range(1000, 1100)), KeySet()
+    keys.add(chain)
+    assert [keys.reach(chain, 0, stop) for stop in (50, 100, 100)] == [50, 100, 100]
+    keys.discard(chain[10:11])
+    assert keys.reach(chain, 0, 100) == 10

@@ -126,3 +126,15 @@ def test_a_hit_evicted_while_its_request_queued_is_no_evidence():
         index.tell(stored(hashes, tokens))
         index.view.check(expected, request, 0, number)
     assert index.view.trust.disagreed == 0
+
+
+def test_a_prefill_assumed_too_early_is_no_evidence():
+    index = Index()
+    placements = [index.view.place(prompt([number] * 65), 0) for number in range(20)]
+    for placement in placements:
+        index.view.prefilled(placement, 1)
+    index.view.tick(30)
+    for number, placement in enumerate(placements):
+        index.tell(stored(range(4 * number + 1, 4 * number + 5), [number] * 64))
+        index.view.release(placement, 31, computed=True)
+    assert index.view.trust.disagreed == 0
