@@ -1,0 +1,6 @@
+# Routers in front of vLLM pods that already run in the release's namespace.
+vllm:
+  enabled: false
+existing:
+  selector:
+    app: vllm
