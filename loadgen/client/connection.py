@@ -1,5 +1,6 @@
 """Sends one request and fills in its result."""
 
+import asyncio
 import errno
 import resource
 from collections.abc import Callable
@@ -12,12 +13,13 @@ from loadgen.client.reply import Reply
 from loadgen.results import REFUSED, Result
 
 OUT_OF_SOCKETS = "client_out_of_sockets"
+_LONGEST_REPLY = 128 << 20
 _LONGEST_RETRY_SECS = 60.0
 _KEEP_ALIVE_SECS = 2
 """Well under the 5 s after which vLLM closes an idle connection."""
 
 
-def open_session(api_key: str | None, timeout: float) -> aiohttp.ClientSession:
+def open_session(api_key: str | None) -> aiohttp.ClientSession:
     """With no cap on connections: a cap would queue requests here and hide the server's overload."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
@@ -26,18 +28,27 @@ def open_session(api_key: str | None, timeout: float) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECS),
         headers=headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
-        timeout=aiohttp.ClientTimeout(total=timeout),
+        timeout=aiohttp.ClientTimeout(),
+        read_bufsize=_LONGEST_REPLY // 2,
         cookie_jar=aiohttp.DummyCookieJar(),
     )
 
 
 async def send(
-    session: aiohttp.ClientSession, url: str, call: Call, result: Result, now: Callable[[], float]
+    session: aiohttp.ClientSession,
+    url: str,
+    call: Call,
+    result: Result,
+    now: Callable[[], float],
+    timeout: float,
 ) -> float:
     """Returns how long a refusal asks the client to wait."""
     retry_after = 1.0
     try:
-        async with session.post(url + call.path, data=call.body, allow_redirects=False) as response:
+        async with (
+            asyncio.timeout(timeout),
+            session.post(url + call.path, data=call.body, allow_redirects=False) as response,
+        ):
             result.replica = response.headers.get("x-kvroute-replica")
             with suppress(ValueError):
                 result.held = float(response.headers.get("x-kvroute-held-ms", 0)) / 1000
@@ -55,7 +66,7 @@ async def send(
         result.error = OUT_OF_SOCKETS if ours else "connect"
     except (aiohttp.ClientError, OSError):
         result.error = "cut_short"
-    result.ended = now()
+    result.ended = result.ended or now()
     return max(0.0, retry_after)
 
 
@@ -64,11 +75,14 @@ async def _read(response: aiohttp.ClientResponse, result: Result, now: Callable[
     if response.content_type == "application/json":
         reply.feed_whole(await response.read())
         return reply
-    while data := await response.content.readany():
+    while not reply.outputs and (data := await response.content.readany()):
         reply.feed(data)
-        if result.first_token is None and reply.outputs:
-            result.first_token = now()
-    reply.feed(b"\n")
+    result.first_token = now() if reply.outputs else None
+    # Only the first token and the end are timed, so the tokens between are read in one go, which is cheaper.
+    if not response.content.exception():
+        await response.content.wait_eof()
+    result.ended = now()
+    reply.feed(response.content.read_nowait() + b"\n")
     return reply
 
 

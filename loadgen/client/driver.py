@@ -19,6 +19,7 @@ from loadgen.workloads.ideal import IdealCache
 TOO_LONG = "over_context"
 _RETRIES = 2
 """A user who is refused tries again, as the SDKs do. Each try is a result."""
+_BURST = 64
 _TICK_SECS = 0.02
 _TICKS_KEPT = 200_000
 _PAUSE_AFTER_ERROR_SECS = 0.05
@@ -26,13 +27,16 @@ _PAUSE_AFTER_ERROR_SECS = 0.05
 
 
 class Driver:
-    def __init__(self, session: aiohttp.ClientSession, server: Server, writer: PromptWriter) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, server: Server, writer: PromptWriter, timeout: float
+    ) -> None:
         self.results: list[Result] = []
         """Of the requests that have ended. It stays valid if `play` is cancelled."""
         self.sent = 0
         self._session = session
         self._server = server
         self._writer = writer
+        self._timeout = timeout
         self._ideal = IdealCache()
         self._lags: deque[float] = deque(maxlen=_TICKS_KEPT)
         self._started, self._cpu_started = time.perf_counter(), time.thread_time()
@@ -58,8 +62,10 @@ class Driver:
             watch.cancel()
 
     async def _arrive(self, workload: OpenLoop, tasks: asyncio.TaskGroup) -> None:
-        for request in workload.requests():
-            await self._sleep_until(request.time)
+        for number, request in enumerate(workload.requests()):
+            # All that are due go in one turn of the loop: one a turn would fall ever further behind.
+            if request.time > self.now() or number % _BURST == 0:
+                await self._sleep_until(request.time)
             tasks.create_task(self._send(request, request.time, None))
 
     async def _act(self, user: int, requests: Iterator[Request], duration: float) -> None:
@@ -95,7 +101,7 @@ class Driver:
         else:
             result.ideal_cached_tokens = self._ideal.admit(request)
             call = self._writer.call(request, server.dialect)
-            retry_after = await send(self._session, server.url, call, result, self.now)
+            retry_after = await send(self._session, server.url, call, result, self.now, self._timeout)
         self.results.append(result)
         return result, retry_after
 

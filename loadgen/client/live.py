@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,7 @@ from rich.progress import Progress
 from loadgen.client.connection import OUT_OF_SOCKETS, open_session
 from loadgen.client.driver import TOO_LONG, Driver
 from loadgen.client.options import ClientOptions
-from loadgen.client.probe import Server, probe
+from loadgen.client.probe import Server, is_emulated, probe
 from loadgen.client.prompts import PromptWriter
 from loadgen.report.runs import Run
 from loadgen.report.summary import Kind, Targets, summarize
@@ -38,10 +38,19 @@ class LiveTest:
     runs: list[Run] = field(default_factory=list)
     """Every run so far, also one that was cut short."""
 
-    async def run(self, name: str, url: str, load: float, kind: Kind | None, salt: str | None = None) -> Run:
-        async with open_session(self.options.api_key, self.options.timeout) as session:
+    async def run(
+        self,
+        name: str,
+        url: str,
+        load: float,
+        kind: Kind | None = None,
+        salt: str | None = None,
+        replicas: Sequence[str] = (),
+    ) -> Run:
+        async with open_session(self.options.api_key) as session:
             server = await probe(session, url, self.options, self.encode)
-            driver = Driver(session, server, PromptWriter(salt or secrets.token_hex(8), self.encode))
+            writer = PromptWriter(salt or secrets.token_hex(8), self.encode)
+            driver = Driver(session, server, writer, self.options.timeout)
             bar = asyncio.create_task(self._show(f"{name} at {load:.3g} {self.traffic.unit}", driver))
             whole = False
             try:
@@ -55,8 +64,13 @@ class LiveTest:
                 summary = summarize(driver.results, self.targets, self.warmup)
                 run = Run(name, kind, load, summary, driver.results, driver.client_load(), whole)
                 run.notes.extend(_notes(run, server, driver.sent - len(driver.results)))
+                run.replicas.extend(replicas)
                 self.runs.append(run)
         return run
+
+    async def kind_of(self, url: str) -> Kind:
+        async with open_session(self.options.api_key) as session:
+            return "emulated" if await is_emulated(session, url) else "real"
 
     async def _show(self, label: str, driver: Driver) -> None:
         bar, traffic = self.progress.add_task(escape(label), total=None, detail=""), self.traffic

@@ -56,23 +56,33 @@ async def probe(
         unknown = models and name not in models
         hint = suggest(str(name), models) if unknown else "; --model or --prompts may need another value"
         raise UsageError(f"{url} rejected a trial request: {error}{hint}") from None
-    except (aiohttp.ClientError, OSError) as error:
-        raise UsageError(f"cannot reach {url}: {str(error) or 'no answer in time'}") from None
     return Server(url, dialect, model.max_model_len, model.owned_by == EMULATOR)
 
 
-def _check_key(response: aiohttp.ClientResponse, url: str) -> None:
-    if response.status == 401:
-        raise UsageError(f"{url} wants a valid key (HTTP 401); give --api-key or set KVROUTE_API_KEY")
+async def is_emulated(session: aiohttp.ClientSession, url: str) -> bool:
+    return any(model.owned_by == EMULATOR for model in await _models(session, url))
+
+
+async def _ask(
+    session: aiohttp.ClientSession, url: str, path: str, body: bytes | None = None
+) -> tuple[aiohttp.ClientResponse, bytes]:
+    try:
+        async with session.request(
+            "POST" if body else "GET", url + path, data=body, timeout=_TIMEOUT, allow_redirects=False
+        ) as response:
+            if response.status == 401:
+                raise UsageError(f"{url} wants a valid key (HTTP 401); give --api-key or set KVROUTE_API_KEY")
+            return response, await response.read()
+    except (aiohttp.ClientError, OSError) as error:
+        raise UsageError(f"cannot reach {url}: {str(error) or 'no answer in time'}") from None
 
 
 async def _models(session: aiohttp.ClientSession, url: str) -> list[_Model]:
-    async with session.get(f"{url}/v1/models", timeout=_TIMEOUT, allow_redirects=False) as response:
-        _check_key(response, url)
-        try:
-            return msgspec.json.decode(await response.read(), type=_Models).data
-        except msgspec.DecodeError:
-            return []
+    _, body = await _ask(session, url, "/v1/models")
+    try:
+        return msgspec.json.decode(body, type=_Models).data
+    except msgspec.DecodeError:
+        return []
 
 
 async def _calibrate(
@@ -82,11 +92,7 @@ async def _calibrate(
 
     async def count(words: int) -> int | None:
         call = PromptWriter(secrets.token_hex(8), encode).call(Request(*listed([(0, words)]), 1), dialect)
-        async with session.post(
-            url + call.path, data=call.body, timeout=_TIMEOUT, allow_redirects=False
-        ) as response:
-            _check_key(response, url)
-            body, reply = await response.read(), Reply()
+        (response, body), reply = await _ask(session, url, call.path, call.body), Reply()
         if 300 <= response.status < 500 and response.status != 429:
             raise _Rejected(f"HTTP {response.status} {body.decode(errors='replace')[:300]!r}")
         (reply.feed_whole if response.content_type == "application/json" else reply.feed)(body + b"\n")

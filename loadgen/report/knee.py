@@ -1,7 +1,7 @@
 """The knee: the highest load at which 90% of requests are good."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from loadgen.report.summary import Summary
@@ -28,21 +28,40 @@ def find_knee(
     step: float = 1.5,
     most_runs: int = 16,
 ) -> Knee:
-    """Steps from `start` until the knee lies between two loads, then bisects. `whole` loads are users."""
     points: dict[float, Summary] = {}
+    for load in search(points, start, whole=whole, precision=precision, step=step, most_runs=most_runs):
+        points[load] = measure(load)
+    return knee_of(points)
+
+
+def search(
+    points: Mapping[float, Summary],
+    start: float,
+    *,
+    whole: bool = False,
+    precision: float = 0.04,
+    step: float = 1.5,
+    most_runs: int = 16,
+    highest: float = math.inf,
+) -> Iterator[float]:
+    """The loads to try; the caller adds each to `points` before it asks for the next.
+
+    It steps from `start` until the knee lies between two loads, then bisects. `whole` loads are users.
+    """
     load: float = max(1, round(start)) if whole else start
     while load not in points and len(points) < most_runs:
-        points[load] = measure(load)
+        yield load
         low, high = _bracket(points)
         if low is not None and high is not None:
             if high <= low * (1 + precision):
-                break
+                return
             load = round(math.sqrt(low * high)) if whole else math.sqrt(low * high)
         elif low is not None:
+            if low >= highest:
+                return
             load = math.ceil(low * step) if whole else low * step
         else:
             load = max(1, math.floor(load / step)) if whole else load / step
-    return knee_of(points)
 
 
 def knee_of(points: Mapping[float, Summary]) -> Knee:

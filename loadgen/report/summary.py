@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from pydantic import Field
 
 from loadgen.results import REFUSED, Result
 from replica.command.options import Options
+
+if TYPE_CHECKING:
+    from loadgen.engine.profile import Profile
 
 Kind: TypeAlias = Literal["simulated", "emulated", "real"]
 
@@ -22,20 +25,17 @@ class Targets(NamedTuple):
     tpot_s: float = 0.1
 
 
-PROFILE_TARGETS = {"dense-8b": Targets(2.5, 0.05)}
-
-
 class TargetOptions(Options, title="what counts as good"):
     ttft_target: float | None = Field(
-        None, gt=0, title="SECS", description="longest time to first token (default 5; 2.5 for dense-8b)"
+        None, gt=0, title="SECS", description="longest time to first token (default: the profile's, or 5)"
     )
     tpot_target: float | None = Field(
-        None, gt=0, title="SECS", description="longest time per output token (default 0.1; 0.05 for dense-8b)"
+        None, gt=0, title="SECS", description="longest time per output token (default: the profile's, or 0.1)"
     )
     warmup: float = Field(0, ge=0, lt=1, title="SHARE", description="share of requests not counted, at first")
 
-    def targets(self, profile: str = "") -> Targets:
-        usual = PROFILE_TARGETS.get(profile, Targets())
+    def targets(self, profile: "Profile | None" = None) -> Targets:
+        usual = Targets(profile.ttft_target_secs, profile.tpot_target_secs) if profile else Targets()
         return Targets(self.ttft_target or usual.ttft_s, self.tpot_target or usual.tpot_s)
 
 

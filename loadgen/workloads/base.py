@@ -62,6 +62,8 @@ class Traffic(NamedTuple):
     size: int | None = None
     """How many requests it has at most, where that is known before it is played."""
     duration: float = math.inf
+    scalable: bool = True
+    """False for a trace that is one burst, which is the same at any rate."""
 
     @property
     def unit(self) -> str:

@@ -183,4 +183,5 @@ def _timed(path: Path, trace: Trace, options: WorkloadOptions, keep: bool) -> Tr
             return Workers(recorded, max(1, round(load)), until)
         return Replay(recorded, start, own / load, until)
 
-    return Traffic(path.name, bool(options.users), options.users or options.rate or own, build, count, until)
+    closed, load = bool(options.users), options.users or options.rate or own
+    return Traffic(path.name, closed, load, build, count, until, scalable=closed or end > start)

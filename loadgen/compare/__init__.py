@@ -1,0 +1,1 @@
+"""One workload through several policies or routers."""
