@@ -66,6 +66,10 @@ class CpuWorker(WorkerBase):  # type: ignore[misc]
     def probe_forward(self) -> None:
         """A worker that gets here is alive."""
 
+    def shutdown(self) -> None:
+        # vLLM empties these next, on every platform but its own CPU one, and with no accelerator they raise.
+        torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = lambda: None
+
     def execute_model(self, scheduler_output: Any) -> Any:
         """Returns None to have vLLM call `sample_tokens`, once it has the grammars' masks."""
         self._follow(scheduler_output)

@@ -51,6 +51,7 @@ class Engine:
     threads: int = 1
     """Used if it has no GPUs."""
     offload_bytes: int = 0
+    max_sequences: int | None = None
     drain_secs: int = 0
     api_key: str | None = field(default=None, repr=False)
 
@@ -82,6 +83,8 @@ class Engine:
             defaults |= {"--enforce-eager": [], "--block-size": ["16"]}
         if self.model == CPU_MODEL:
             defaults |= {"--enable-auto-tool-choice": [], "--tool-call-parser": ["hermes"]}
+        if self.max_sequences:
+            defaults["--max-num-seqs"] = [str(self.max_sequences)]
         if self.drain_secs:
             defaults["--shutdown-timeout"] = [str(self.drain_secs)]
         return [

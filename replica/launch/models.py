@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from pathlib import Path
+from typing import Any
 
 from replica import cpu
 from replica.command.errors import UsageError
@@ -15,17 +16,28 @@ log = logging.getLogger(__name__)
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 
 
-def fetch(model: str, arguments: VllmArguments, *, on_cpu: bool) -> None:
+def fetch(model: str, arguments: VllmArguments, *, on_cpu: bool) -> dict[str, Any]:
+    """Returns its `config.json`, which is empty if it has none that we can read."""
     revision = arguments.text("--revision")
     folder = _small_files(model, revision)
     if folder is None or (on_cpu and os.environ.get(cpu.NO_MODEL)):
-        return
-    if on_cpu and (complaint := unsupported_model(model, _configuration(folder))):
+        return {}
+    config = _configuration(folder)
+    if on_cpu and not config:
+        raise UsageError(f"{model} has no readable config.json")
+    if on_cpu and (complaint := unsupported_model(model, config)):
         raise UsageError(f"{complaint}, and none is in use")
     # A repository with params.json holds its weights twice, and vLLM picks the copy.
     if not (Path(model).exists() or "--load-format" in arguments or (folder / "params.json").exists()):
         log.info("fetching the weights of %s", model)
         _download(model, revision, ["*.safetensors"], arguments.text("--download-dir"))
+    return config
+
+
+def keeps_states(config: dict[str, Any]) -> bool:
+    """Whether it is a hybrid, with layers that keep a recurrent state for each sequence."""
+    layers = (config.get("text_config") or config).get("layer_types") or ()
+    return "linear_attention" in layers or "mamba" in layers
 
 
 def other_tokenizer(model: str, arguments: VllmArguments) -> str | None:
@@ -48,11 +60,11 @@ def _small_files(name: str, revision: str | None) -> Path | None:
     return _download(name, revision, _SMALL_FILES)
 
 
-def _configuration(folder: Path) -> dict[str, object]:
+def _configuration(folder: Path) -> dict[str, Any]:
     try:
         return dict(json.loads((folder / "config.json").read_bytes()))
     except (OSError, ValueError, TypeError):
-        raise UsageError(f"{folder} has no readable config.json") from None
+        return {}
 
 
 def _download(model: str, revision: str | None, patterns: list[str], cache: str | None = None) -> Path | None:

@@ -15,6 +15,9 @@ from replica.launch.engine import CPU_MODEL, EVENTS, Engine, find_vllm
 
 CPU_REPLICAS = 2
 MOST_THREADS = 8
+# vLLM will not start with more sequences than a hybrid has cache blocks. On an H100 its default is
+# 1,024, and Qwen3.6-27B-FP8 has 882 blocks, of which each running sequence takes at least four.
+HYBRID_SEQUENCES = 256
 
 _OURS = {
     "--model": "name the model before --",
@@ -52,6 +55,7 @@ class Plan:
     gpu_groups: list[tuple[str, ...]]
     """One for each replica; on the CPU they are empty."""
     offload_bytes: int
+    max_sequences: int | None = None
 
     def engine(
         self,
@@ -71,6 +75,7 @@ class Plan:
             gpus=self.gpu_groups[number],
             threads=min(max(1, host.cores() // len(self.gpu_groups)), MOST_THREADS),
             offload_bytes=self.offload_bytes,
+            max_sequences=self.max_sequences,
             drain_secs=drain_secs,
             api_key=api_key,
         )
@@ -88,13 +93,14 @@ def prepare(options: EngineOptions, replicas: int | None, *, has_neighbours: boo
         groups = gpus.deal(found, replicas, arguments)
     _check(arguments, len(groups))
     program = find_vllm(on_cpu=not found)
-    models.fetch(options.model, arguments, on_cpu=not found)
+    config = models.fetch(options.model, arguments, on_cpu=not found)
     offload_bytes = 0
     if found and options.host_offloading:
         places = len(gpus.installed()) // len(groups[0]) if has_neighbours else 0
         offload_bytes = offload.bytes_per_replica(max(len(groups), places), arguments)
     tokenizer = models.other_tokenizer(options.model, arguments)
-    return Plan(program, options.model, tokenizer, arguments, groups, offload_bytes)
+    max_sequences = HYBRID_SEQUENCES if models.keeps_states(config) else None
+    return Plan(program, options.model, tokenizer, arguments, groups, offload_bytes, max_sequences)
 
 
 def _check(arguments: VllmArguments, replicas: int) -> None:

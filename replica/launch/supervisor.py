@@ -1,12 +1,13 @@
 """Keeps one replica running.
 
-A start that fails with our host offloading is tried again without it. If the very first start fails
+A start that fails is tried again while there is a default left to give up. If the very first start fails
 even so, the launch is over: the cause is in the command line or the machine. After that, a replica
 that dies or hangs is started again for ever, with backoff.
 """
 
 import asyncio
 import logging
+import re
 import subprocess
 import threading
 import time
@@ -25,6 +26,7 @@ from replica.launch.plan import EngineOptions
 log = logging.getLogger(__name__)
 
 REMINDER_SECS = 30
+_TOO_FEW_STATES = re.compile(r"max_num_seqs \((\d+)\) exceeds available Mamba cache blocks \((\d+)\)")
 
 
 @dataclass
@@ -45,7 +47,7 @@ class Supervisor:
         ) as client:
             while True:
                 try:
-                    trouble, served_secs = await self._serve_with_fallback(client)
+                    trouble, served_secs = await self._serve_with_remedies(client)
                 except StartFailed as failure:
                     trouble, served_secs = str(failure), 0
                     if not self.has_served.is_set():
@@ -54,18 +56,19 @@ class Supervisor:
                 log.warning("%s %s; starting it again in %g s", self.name, trouble, delay)
                 await asyncio.sleep(delay)
 
-    async def _serve_with_fallback(self, client: httpx.AsyncClient) -> tuple[str, float]:
-        try:
-            return await self._serve(self.engine, client)
-        except StartFailed as failure:
-            if not self.engine.offload_bytes:
-                raise
-            log.warning("%s %s; starting it without host offloading", self.name, failure)
-        plain = replace(self.engine, offload_bytes=0)
-        # If offloading has worked before, this failure may pass, so the next restart tries it again.
-        if not self.has_served.is_set():
-            self.engine = plain
-        return await self._serve(plain, client)
+    async def _serve_with_remedies(self, client: httpx.AsyncClient) -> tuple[str, float]:
+        engine = self.engine
+        while True:
+            try:
+                return await self._serve(engine, client)
+            except StartFailed as failure:
+                if (remedy := _remedy(engine, str(failure))) is None:
+                    raise
+                engine, change = remedy
+                log.warning("%s %s; starting it %s", self.name, failure, change)
+            # If it has started without the remedy before, this failure may pass.
+            if not self.has_served.is_set():
+                self.engine = engine
 
     async def _serve(self, engine: Engine, client: httpx.AsyncClient) -> tuple[str, float]:
         """One life of vLLM. Returns how it ended, and for how long it served."""
@@ -77,7 +80,10 @@ class Supervisor:
         except StartFailed as failure:
             # Only now has all of its output been read.
             raise StartFailed(f"{failure}: {output.cause}") from None
-        return ending + (f": {output.error}" if output.error else ""), time.monotonic() - since
+        # If it did not end by itself, its last error is only about being ended.
+        if output.error and ending.startswith("exited"):
+            ending += f": {output.error}"
+        return ending, time.monotonic() - since
 
     @asynccontextmanager
     async def _started(
@@ -147,3 +153,16 @@ class Supervisor:
             return (await client.get(f"{self.engine.url}/health")).status_code == 200
         except httpx.HTTPError:
             return False
+
+
+def _remedy(engine: Engine, failure: str) -> tuple[Engine, str] | None:
+    """What to try after a failed start, and the words for it. Nothing that the user set is changed."""
+    if shortage := _TOO_FEW_STATES.search(failure):
+        # The count of blocks varies a little from one start to the next.
+        fewer = int(shortage[2]) * 3 // 4
+        if "--max-num-seqs" in engine.arguments or not 0 < fewer < (engine.max_sequences or int(shortage[1])):
+            return None
+        return replace(engine, max_sequences=fewer), f"with --max-num-seqs {fewer}"
+    if engine.offload_bytes:
+        return replace(engine, offload_bytes=0), "without host offloading"
+    return None

@@ -123,6 +123,13 @@ def test_defaults(box, monkeypatch):
     }
 
 
+def test_a_hybrid_gets_no_more_sequences_than_vllm_can_start_with(box):
+    assert "--max-num-seqs" not in engines(box)[0].command()
+    (box.model / "config.json").write_text('{"text_config": {"layer_types": ["linear_attention"]}}')
+    assert config(engines(box)[0], "--max-num-seqs") == 256
+    assert config(engines(box, "-- --max-num-seqs 64")[0], "--max-num-seqs") == 64
+
+
 def test_the_users_arguments_win(box):
     engine = engines(box, '-- --no-enable-prefix-caching --kv-events-config {"buffer_steps":5} --seed 1')[0]
     assert "--enable-prefix-caching" not in engine.command()

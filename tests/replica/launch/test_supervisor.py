@@ -64,6 +64,23 @@ async def test_a_killed_replicas_host_pool_is_freed(box, engine):
 
 
 @pytest.mark.integration
+async def test_a_hybrid_with_too_few_blocks_gets_fewer_sequences_and_keeps_its_offloading(box, engine):
+    error = "ValueError: max_num_seqs (1024) exceeds available Mamba cache blocks (200). Each decode"
+    otherwise = engine.program.read_text()
+    box.install(
+        "vllm", f'case "$*" in *"--max-num-seqs 150"*) ;; *) echo "{error}"; exit 1;; esac\n{otherwise}'
+    )
+    supervisor = supervise(replace(engine, offload_bytes=1 << 30))
+    task = asyncio.create_task(supervisor.run())
+    await eventually_async(supervisor.has_served.is_set)
+    await stop(task)
+    assert "--kv-transfer-config" in box.starts()[0]["argv"]
+
+    with pytest.raises(StartFailed, match="exceeds available Mamba"):
+        await supervise(replace(engine, arguments=VllmArguments(["--max-num-seqs=1024"]))).run()
+
+
+@pytest.mark.integration
 async def test_a_start_has_a_deadline(box, engine):
     box.install("vllm", "exec sleep 600")
     with pytest.raises(StartFailed, match="was still importing vLLM after"):
