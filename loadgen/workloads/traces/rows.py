@@ -47,7 +47,12 @@ class Row(NamedTuple):
             problem = problem[0].lower() + problem[1:]
             raise self.error(f"{field.lstrip('.')}: {problem}" if field else problem) from None
         except (msgspec.DecodeError, RecursionError) as error:
-            raise self.error(f"not one whole JSON object ({error})") from None
+            raise self.error(f"not one whole JSON object{self._field_before(error)} ({error})") from None
+
+    def _field_before(self, error: Exception) -> str:
+        place = re.search(r"\(byte (\d+)\)", str(error))
+        fields = re.findall(rb'"(\w{1,64})"\s*:', self.text.encode()[: int(place[1])]) if place else []
+        return f", at or after the field {fields[-1].decode()}" if fields else ""
 
 
 @contextmanager

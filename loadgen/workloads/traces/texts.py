@@ -118,7 +118,7 @@ def _turns(row: Row, encode: Encode | None) -> Iterator[Request]:
     messages: list[dict[str, str]] = []
     pieces: list[Pieces] = []
     for index, turn in enumerate(row.decode(_Conversation).conversations):
-        role = _ROLES.get(turn.speaker.lower())
+        role = _ROLES.get(turn.speaker.strip().lower())
         if role is None:
             raise row.error(f"conversations[{index}].from: {turn.speaker!r} is not human, gpt or system")
         if role == "assistant" and messages and messages[-1]["role"] == "user":

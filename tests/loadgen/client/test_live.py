@@ -146,3 +146,15 @@ async def test_an_interrupted_run_keeps_its_results(tmp_path, number):
     assert (process.returncode, figures["completed"], figures["interrupted"]) == (130, 3, True)
     assert len((tmp_path / "out/requests.jsonl").read_text().splitlines()) == 3
     assert not any("hunter2" in path.read_text() for path in (tmp_path / "out").iterdir())
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("form", ["chat", "text", "ids"])
+async def test_vllm_counts_the_stated_tokens_and_hits_the_stated_prefix(vllm_pair, form):
+    requests = [request((1, 104), (2, 20), output=3), request((1, 104), (3, 30), output=2)]
+    run = await play(vllm_pair[0].url, requests, users=1, prompts=form)
+    assert [(r.prompt_tokens, r.output_tokens, r.error) for r in run.results] == [
+        (124, 3, None),
+        (134, 2, None),
+    ]
+    assert (run.kind, run.results[1].cached_tokens) == ("real", 96)

@@ -82,6 +82,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(save, content):
     [
         (mooncake_row("soon", 10, [1]), "timestamp: expected float"),
         (mooncake_row("nan", 10, [1]), "timestamp"),
+        (mooncake_row(0, float("nan"), [1]), "not one whole JSON object, at or after the field input_length"),
         (mooncake_row(0, -5, [1]), "input_length"),
         (mooncake_row(0, 10**12, [1]), "input_length"),
         (mooncake_row(0, 10, ["x"]), r"hash_ids\[0\]"),
