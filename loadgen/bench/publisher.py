@@ -1,6 +1,7 @@
 """What events cost on their way through Redis: the publisher's CPU, and how soon a newcomer has the index."""
 
 import asyncio
+import gc
 import json
 import random
 import shutil
@@ -140,7 +141,8 @@ async def _router_start(redis: Redis, redis_url: str, fleet: int) -> Figures:
                 pipe.copy(source[part], copy[part])
             pipe.expire(copy.lease, DATA_SECS)
         await pipe.execute()
-    feeds, start, longest = Feeds(redis_url), time.monotonic(), 0.0
+    gc.freeze()  # as the router does once it has started
+    feeds, start, cpu, longest = Feeds(redis_url), time.monotonic(), time.thread_time(), 0.0
     await feeds.start()
     for target in targets:
         feeds.attach(target, None)
@@ -149,12 +151,12 @@ async def _router_start(redis: Redis, redis_url: str, fleet: int) -> Figures:
         turn = time.thread_time()
         await asyncio.sleep(0)
         longest = max(longest, time.thread_time() - turn)
-    secs = time.monotonic() - start
+    secs, cpu = time.monotonic() - start, time.thread_time() - cpu
     exact = all(target.cache.exact for target in targets)
     await feeds.close()
     if not exact:
         raise RuntimeError("the router did not load every snapshot")
-    return {"router_start_secs": secs, "router_longest_turn_ms": longest * 1000}
+    return {"router_start_secs": secs, "router_start_cpu_secs": cpu, "router_longest_turn_ms": longest * 1000}
 
 
 async def _measure(
@@ -177,9 +179,10 @@ async def _measure(
             figures |= await _router_start(redis, redis_url, options.targets)
         figures["redis_kb"] = sum([await redis.memory_usage(name, 0) or 0 for name in names(URL, 0)]) / 1000
         start = time.monotonic()
-        with _process(*publish):
+        with _process(*publish) as publisher:
             await _published(redis, after_epoch=last.epoch)
             figures["publisher_restart_secs"] = time.monotonic() - start
+            figures["publisher_restart_cpu_secs"] = sum(publisher.cpu_times()[:2])
     replays.cancel()
     return figures
 
@@ -199,7 +202,7 @@ def main(argv: list[str], prog: str) -> None:
             figures = uvloop.run(_measure(options, folder, no_server.getsockname()[1], context))
         finally:
             context.destroy(linger=0)
-    rows = "\n".join(f"{name:<26}{value:>12,.2f}" for name, value in figures.items())
+    rows = "\n".join(f"{name:<28}{value:>12,.2f}" for name, value in figures.items())
     print(json.dumps(figures) if options.as_json else rows)
 
 
