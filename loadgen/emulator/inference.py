@@ -33,6 +33,7 @@ def hang_up(request: web.Request) -> web.Response:
 
 
 async def infer(replica: "Replica", request: web.Request) -> web.StreamResponse:
+    received = asyncio.get_running_loop().time()
     faults, kind, raw = replica.faults, REPLIES[request.path], await request.read()
     replica.note(request, raw)
     if faults.close_reused and replica.reused.get(request.protocol) and faults.strikes():
@@ -52,7 +53,7 @@ async def infer(replica: "Replica", request: web.Request) -> web.StreamResponse:
         reply = kind(request_id, body.model or replica.model, body, choices)
         if faults.poison and faults.poison.encode() in raw:
             replica.crash()
-        return await _Exchange(replica, request, reply).run()
+        return await _Exchange(replica, request, reply, received).run()
     except ApiError as error:
         return json_response(kind.error_body(error), error.status)
     except (asyncio.CancelledError, ConnectionError):
@@ -90,7 +91,8 @@ async def _choices(replica: "Replica", path: str, raw: bytes, body: Body) -> lis
 
 
 class _Exchange:
-    def __init__(self, replica: "Replica", request: web.Request, reply: Reply) -> None:
+    def __init__(self, replica: "Replica", request: web.Request, reply: Reply, received: float) -> None:
+        self._received = received
         self._replica = replica
         self._request = request
         self._reply = reply
@@ -127,7 +129,7 @@ class _Exchange:
         try:
             for choice in choices:
                 choice.streamed |= fault is not None
-                rank.submit(choice)
+                rank.submit(choice, self._received)
             while True:
                 choices[0].changed.clear()
                 events = b"".join([self._news(index, choice) for index, choice in enumerate(choices)])

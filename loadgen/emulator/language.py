@@ -74,7 +74,7 @@ class Language:
         return reply
 
     async def _exact(self, path: str, raw: bytes) -> bytes | None:
-        if self._reader is None or path not in ROUTES:
+        if self._reader is None:
             return None
         call = await self._reader.read(ROUTES[path], [raw], {}, None)
         return None if call.text else call.tokens

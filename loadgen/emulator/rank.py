@@ -44,7 +44,8 @@ class Rank:
         self._stalled = self._stopped = self._announce_reset = False
         self.follow_faults()
 
-    def submit(self, generation: Generation) -> None:
+    def submit(self, generation: Generation, received: float) -> None:
+        """`received` is the loop's time when the request came."""
         self._catch_up()
         options, words = self._options, generation.words
         if options.instant and not options.prefix_caching and not self._stalled:
@@ -56,7 +57,7 @@ class Rank:
         sequence = Sequence(keys, generation.prompt_tokens, len(words), generation)
         generation.arrived = self._now
         self.active[generation] = sequence
-        self.engine.submit(sequence, self._now)
+        self.engine.submit(sequence, self._now, (self._loop.time() - received) * options.time_scale)
         self._tick()
 
     def abort(self, generation: Generation) -> None:

@@ -77,6 +77,12 @@ class _Directory:
         self.first.update(dict.fromkeys(fresh, run))
         return fresh
 
+    def answered_by(self, run: Run, keys: Keys, start: int, end: int) -> int:
+        """For how many of its keys in a row, from `start`, the run is the first copy."""
+        if not self._others or self._others.keys().isdisjoint(keys[start:end]):
+            return end - start
+        return next((i for i in range(start, end) if self.first[keys[i]] is not run), end) - start
+
     def move(self, keys: Keys, old: Run, new: Run) -> None:
         if not self._others or self._others.keys().isdisjoint(keys):
             self.first.update(dict.fromkeys(keys, new))
@@ -225,7 +231,7 @@ class BlockPool:
         end = min(limit, start + len(own))
         if own[end - 1 - start] != keys[end - 1]:
             end = bisect_left(range(end), True, at, end, key=lambda i: own[i - start] != keys[i])
-        return run, end
+        return run, at + self._blocks.answered_by(run, keys, at, end)
 
     def _take(self, lease: Lease, run: Run, blocks: int) -> None:
         if not run.holders:

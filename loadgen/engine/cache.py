@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from loadgen.engine.blocks import BlockPool, CacheEvent, Lease
 from loadgen.engine.profile import Profile
-from loadgen.engine.sequence import Sequence
+from loadgen.engine.sequence import Phase, Sequence
 from policies.index.updates import Tier
 
 
@@ -122,24 +122,23 @@ class Cache:
             self._write_through(sequence, min(whole, sequence.prompt_tokens // self.block_size), state=kept)
         return True
 
-    def step_done(self, sequence: Sequence, *, decoding: bool) -> None:
-        """Let go of the state that a prompt chunk started from. Decoding needs one of its own."""
+    def step_done(self, sequence: Sequence) -> None:
+        """Let go of the state that a prompt chunk started from, and take those that decoding needs."""
         if not self._state_blocks:
             return
         self.gpu.release(sequence.spent_state)
-        spare = sequence.state_slots - (not sequence.state.runs)
-        self.gpu.give_back(spare * self._state_blocks)
-        sequence.state_slots -= spare
-        if decoding and sequence.state.runs:
+        if sequence.phase is Phase.DECODE:
             self.gpu.release(sequence.state)
-            if self.gpu.available >= self._state_blocks:
-                self.gpu.allocate(self._state_blocks)
-                sequence.state_slots = 1
+            wanted = self.decode_states(sequence, sequence.allocated)
+        else:
+            wanted = int(not sequence.state.runs)
+        more = min(wanted - sequence.state_slots, self.gpu.available // self._state_blocks)
+        (self.gpu.allocate if more > 0 else self.gpu.give_back)(abs(more) * self._state_blocks)
+        sequence.state_slots += more
 
-    def states_to_grow(self, sequence: Sequence, blocks: int) -> int:
+    def decode_states(self, sequence: Sequence, blocks: int) -> int:
         """Once decoding has filled a block, the state at its end is held beside the running one."""
-        filled = self._state_blocks and blocks > sequence.prompt_tokens // self.block_size + 1
-        return 2 - sequence.state_slots if filled else 0
+        return 1 + (blocks > sequence.prompt_tokens // self.block_size + 1) if self._state_blocks else 0
 
     def _store_generated(self, sequence: Sequence, computed: int) -> None:
         """Cache the blocks that decoding has filled."""
@@ -158,7 +157,8 @@ class Cache:
             self.gpu.release(sequence.spent_state)
             self.gpu.release(sequence.state)
             if not self._every_state:
-                if computed // self.block_size > sequence.prompt_tokens // self.block_size:
+                had = max(sequence.prompt_tokens // self.block_size, sequence.tip, sequence.resumed_from)
+                if computed // self.block_size > had:
                     self._leave_state(sequence, computed // self.block_size)
                 if finished:
                     self._supersede(sequence)

@@ -64,10 +64,13 @@ class Engine:
         self._count = 0
         self._chunks: list[tuple[Sequence, int]] = []
 
-    def submit(self, sequence: Sequence, now: float) -> None:
-        """It needs a prompt and an output, which together are at most `profile.longest`."""
+    def submit(self, sequence: Sequence, now: float, spent: float = 0.0) -> None:
+        """It needs a prompt and an output, which together are at most `profile.longest`.
+
+        `spent` is the time that the driver has already taken to read it.
+        """
         timing = self.profile.timing
-        sequence.ready = now + timing.intake + timing.intake_token * sequence.prompt_tokens
+        sequence.ready = now + max(timing.intake + timing.intake_token * sequence.prompt_tokens - spent, 0)
         if self._arriving:
             sequence.ready = max(sequence.ready, self._arriving[-1].ready)
         self._arriving.append(sequence)
@@ -156,18 +159,20 @@ class Engine:
         self._count = 0
         for sequence, end in self._chunks:
             sequence.computed = end
-            self.cache.step_done(sequence, decoding=end == sequence.length)
             if end == sequence.length:
                 self._start_decoding(sequence)
                 if sequence.first_token is None:
                     sequence.first_token = now
                     progress.started.append(sequence)
-        self._chunks.clear()
         while self._finishes and self._finishes[0][0] <= self._steps:
             _, turn, sequence = heappop(self._finishes)
             if turn == sequence.turn:
                 self._stop(sequence, Phase.ENDED, finished=True)
                 progress.finished.append(sequence)
+        for sequence, _ in self._chunks:
+            if sequence.turn:
+                self.cache.step_done(sequence)
+        self._chunks.clear()
 
     def _start_decoding(self, sequence: Sequence) -> None:
         self._prefilling.remove(sequence)
@@ -219,7 +224,7 @@ class Engine:
         while growth and growth[0][0] <= step:
             _, turn, sequence = heappop(growth)
             blocks = -(-(sequence.offset + step) // cache.block_size)
-            states = cache.states_to_grow(sequence, blocks)
+            states = cache.decode_states(sequence, blocks) - sequence.state_slots
             needed = blocks - sequence.allocated + states * self.profile.state_blocks
             while turn == sequence.turn and owed + needed > cache.gpu.available:
                 cache.gpu.allocate(owed)

@@ -191,7 +191,7 @@ class Fleet:
             call: Call = booking.job.waiter
             booking.output_tokens = call.result.output_tokens = sequence.output_tokens
             booking.cached_tokens = call.result.cached_tokens = sequence.cached_tokens
-            call.result.first_token = sequence.first_token
+            call.result.first_token = sequence.first_token if booking.job.streamed else None
             router.pool.release(booking, Outcome.SERVED, now)
             self._end(call)
         self._poll()
