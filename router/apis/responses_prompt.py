@@ -64,7 +64,7 @@ class ResponsesFields(ChatFields, gc=False):
         effort = self.reasoning.effort if self.reasoning else None
         # Unlike chat, this API has the tokenizer add its special tokens to the template's.
         return Conversation(
-            leading + _merged(turns), tools, arguments, effort, continues, add_special_tokens=True
+            leading + _merged(turns, items), tools, arguments, effort, continues, add_special_tokens=True
         )
 
 
@@ -91,6 +91,9 @@ def _item(item: Json, style: Style) -> list[Any]:
     if style.text and fills == "reasoning":
         return []
     message = style.message(item if fills is None else {"role": "assistant", fills: value})
+    if fills == "tool_calls" and not style.text:  # unlike chat's, these are not reordered by validation
+        call = message["tool_calls"][0]
+        call["function"] = {"name": None, **call["function"]}
     unfinished = kind in ("message", "reasoning") and item.get("status") in ("in_progress", "incomplete")
     return [message if style.text else _Item(message, fills, unfinished)]
 
@@ -99,20 +102,25 @@ def _first_text(content: Any) -> Any:
     return content[0].get("text", "") if content and isinstance(content, list) else content or ""
 
 
-def _merged(turns: list[_Item]) -> list[Json]:
-    messages: list[Json] = []
-    filled: tuple[str, ...] = ()
-    for message, fills, _ in turns:
-        if not fills or not filled or (fills in filled and fills != "tool_calls"):
-            messages.append(message)
-            filled = (fills,) if fills else ()
-            continue
-        earlier = messages[-1]
-        both = {**message, **earlier}
-        both[fills] = earlier["tool_calls"] + message[fills] if fills in filled else message[fills]
-        messages[-1] = {key: both[key] for key in _ASSISTANT_KEYS if key in both}
-        filled += () if fills in filled else (fills,)
-    return messages
+def _merged(turns: list[_Item], items: Items) -> list[Json]:
+    groups: list[list[_Item]] = []
+    filled: set[str] = set()
+    for turn in turns:
+        if turn.fills and filled and (turn.fills == "tool_calls" or turn.fills not in filled):
+            groups[-1].append(turn)
+            filled.add(turn.fills)
+        else:
+            groups.append([turn])
+            filled = {turn.fills} if turn.fills else set()
+    return [group[0].message if len(group) == 1 else items.derive(_one_message, *group) for group in groups]
+
+
+def _one_message(*group: _Item) -> Json:
+    merged = {key: value for turn in group for key, value in turn.message.items()}
+    merged["content"] = next((turn for turn in group if turn.fills == "content"), group[0]).message["content"]
+    if "tool_calls" in merged:
+        merged["tool_calls"] = [call for turn in group for call in turn.message.get("tool_calls", ())]
+    return {key: merged[key] for key in _ASSISTANT_KEYS if key in merged}
 
 
 def _flat_name(namespace: str | None, name: str) -> str:

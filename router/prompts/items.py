@@ -52,6 +52,17 @@ class Items:
             results += entry.value
         return results
 
+    def derive(self, make: Callable[..., Any], *parts: Any) -> Any:
+        """`make(*parts)`, for results of `each`: the same object each time, as a template's cache wants."""
+        key = (make, *map(id, parts))
+        entry = self._cache.get(key)
+        if entry is None:
+            # The entry holds the parts, so that their ids stay their own.
+            self._cache.put(key, entry := Value((make(*parts), parts)), len(repr(parts)))
+        else:
+            entry.used = True
+        return entry.value[0]
+
     async def prompts(self, raw: Raw) -> list[str | bytes]:
         """Of a string, a list of ids, or a list of either."""
         data = bytes(raw)

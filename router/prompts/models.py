@@ -20,19 +20,19 @@ class Caches:
     """Shared by all models."""
 
     def __init__(self, max_bytes: int) -> None:
-        self.steps: Cache[Step] = Cache(max_bytes // 2)
-        self.items: Cache[Value] = Cache(max_bytes // 3)
-        self.filters: Cache[Value] = Cache(max_bytes // 6)
+        self.steps: Cache[Step] = Cache(max_bytes * 6 // 16)
+        self.items: Cache[Value] = Cache(max_bytes * 5 // 16)
+        self.renders: Cache[Value] = Cache(max_bytes * 5 // 16)
 
 
 class Model:
     def __init__(self, spec: ModelSpec, caches: Caches, threads: Executor | None = None) -> None:
         definition = spec.definition
         self.spec = spec
-        encoder = load_encoder(definition.library, definition.text)
+        encoder = load_encoder(definition.library, definition.text, on_loop=threads is not None)
         self.tokenizer = Incremental(encoder, definition.cuts, caches.steps, threads)
         self._templates = {
-            name: Template(source, style, spec.defaults, caches.filters)
+            name: Template(source, style, spec.defaults, caches.renders)
             for name, (source, style) in spec.templates.items()
         }
 

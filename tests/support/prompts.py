@@ -17,6 +17,7 @@ MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 DUMP = (
     "{{ messages|tojson }}<|im_end|>{{ tools|tojson }}{{ documents|tojson }}{{ add_generation_prompt }}"
     "{{ enable_thinking }} {{ reasoning_effort }} {{ flavour is defined }}{{ flavour }}{{ eos_token }}"
+    "{# vLLM continues a final message only if a template names its content #}"
 )
 DUMP_PARTS = (
     DUMP + "{% for m in messages %}{% for part in m.content %}{% endfor %}{% endfor %}{# 'developer' #}"

@@ -3,34 +3,28 @@
 Jinja still decides scopes and control flow. Each shortcut tests for a plain dict or string, and otherwise
 does what the sandbox would, so the text is the same. At the top level, `a + b` is yielded as `(a, b)`: the
 strings of earlier messages then reach the tokenizer's cache as the objects that it already knows.
+A long pass of a top-level loop is not run again for the same item: see `reuse`.
 """
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count
 from time import monotonic
 from typing import Any
 
 from jinja2 import nodes
 from jinja2.compiler import CodeGenerator, Frame
 from jinja2.runtime import Context
-from jinja2.visitor import NodeTransformer
 
 from router.prompts.cache import Cache, Value
-from router.prompts.templates.guard import UNDEFINED, Guard, Namespace
+from router.prompts.templates.guard import UNDEFINED, Guard, Namespace, scalar
+from router.prompts.templates.loops import Loops, has, python
+from router.prompts.templates.reuse import Dependencies, Read, dependencies
 from router.prompts.templates.sandbox import Sandbox
 from router.prompts.templates.survey import DICT_METHODS, TEXT_METHODS, terms
 from router.prompts.tokens.incremental import Piece
 
-_LOOP_VALUES = {
-    "index0": "{i}",
-    "index": "({i} + 1)",
-    "first": "({i} == 0)",
-    "last": "({i} + 1 == len({all}))",
-    "length": "len({all})",
-    "revindex": "(len({all}) - {i})",
-    "revindex0": "(len({all}) - {i} - 1)",
-    "previtem": "({all}[{i} - 1] if {i} else UNDEFINED)",
-    "nextitem": "({all}[{i} + 1] if {i} + 1 < len({all}) else UNDEFINED)",
-}
+_LOOP_NUMBERS = count()  # all templates share one cache
 _TESTS = {
     "string": "isinstance({}, str)",
     "none": "({} is None)",
@@ -40,71 +34,20 @@ _TESTS = {
     "undefined": "isinstance({}, Undefined)",
     "mapping": "(type(_v := {}) is dict or (type(_v) is not list and environment.tests['mapping'](_v)))",
 }
-_CHECK_TIME = "if monotonic() > guard.until: guard.check_time()"
-
-
-def _python(code: str) -> nodes.Expr:
-    """A node that stands for Python code. Jinja allows no new kinds, and templates cannot spell this one."""
-    return nodes.EnvironmentAttribute(code)
-
-
-class _Loops(NodeTransformer):
-    """Checks the time in each loop and macro, and replaces the `loop` object with a counter where it can."""
-
-    def __init__(self) -> None:
-        self._count = 0
-
-    def visit_Macro(self, node: nodes.Macro) -> nodes.Node:
-        self.generic_visit(node)
-        node.body.insert(0, nodes.ExprStmt(_python(_CHECK_TIME)))
-        return node
-
-    def visit_For(self, node: nodes.For) -> nodes.Node:
-        self.generic_visit(node)
-        node.body.insert(0, nodes.ExprStmt(_python(_CHECK_TIME)))
-        body = nodes.Scope(node.body)
-        uses = sum(name.name == "loop" for name in body.find_all(nodes.Name))
-        plain = sum(map(_is_loop_value, body.find_all(nodes.Getattr)))
-        inner_object = any(
-            name.name == "loop" for inner in body.find_all(nodes.For) for name in _names_in(inner.body)
-        )
-        # Listing the items first would use up a generator that the loop leaves early.
-        if not uses or uses != plain or inner_object or node.test or _has(body, nodes.Break, nodes.Macro):
-            return node
-        self._count += 1
-        names = {"i": f"_index{self._count}", "all": f"_items{self._count}"}
-        _LoopValues(names).visit(body)
-        node.target = nodes.Tuple([_python(names["i"]), node.target], "store")
-        node.iter = nodes.Call(_python(f"enumerate({names['all']} := list"), [node.iter], [], None, None)
-        return node
-
-
-class _LoopValues(NodeTransformer):
-    def __init__(self, names: dict[str, str]) -> None:
-        self._names = names
-
-    def visit_Getattr(self, node: nodes.Getattr) -> nodes.Node:
-        if _is_loop_value(node):
-            return _python(_LOOP_VALUES[node.attr].format_map(self._names))
-        return self.generic_visit(node)
-
-
-def _is_loop_value(node: nodes.Getattr) -> bool:
-    return isinstance(node.node, nodes.Name) and node.node.name == "loop" and node.attr in _LOOP_VALUES
-
-
-def _has(node: nodes.Node, *kinds: type[nodes.Node]) -> bool:
-    return any(map(node.find, kinds))
-
-
-def _names_in(body: list[nodes.Node]) -> list[nodes.Name]:
-    return list(nodes.Scope(body).find_all(nodes.Name))
 
 
 def _literal(node: nodes.Node) -> str | None:
     if isinstance(node, nodes.TemplateData):
         return node.data
     return node.value if isinstance(node, nodes.Const) and type(node.value) is str else None
+
+
+def _top_level_loops(body: Iterable[nodes.Node]) -> Iterator[nodes.For]:
+    for node in body:
+        if isinstance(node, nodes.For):
+            yield node
+        elif isinstance(node, nodes.If):
+            yield from _top_level_loops([*node.body, *node.elif_, *node.else_])
 
 
 class _Generator(CodeGenerator):
@@ -114,7 +57,60 @@ class _Generator(CodeGenerator):
             for macro in node.find_all(nodes.Macro)
             if not any(name.name in ("varargs", "kwargs", "caller") for name in macro.find_all(nodes.Name))
         }
+        self._namespaces = {target.name for target in node.find_all(nodes.NSRef)}
+        self._reusable: dict[int, Dependencies] = {}
+        for loop in _top_level_loops(node.body):
+            if found := dependencies(loop, node):
+                self._reusable[id(loop)] = found
+                # Jinja must see the key's names, to have them in scope.
+                key = [found.item, *(read.expression for read in found.reads)]
+                loop.body.insert(0, nodes.ExprStmt(nodes.List(key)))
+        self._outer_writes = {id(write) for found in self._reusable.values() for write in found.writes}
+        self._pass: nodes.For | None = None
         super().visit_Template(node, frame)
+
+    def visit_For(self, node: nodes.For, frame: Frame) -> None:
+        if id(node) in self._reusable:
+            self._pass = node
+            self.writeline("_fixed = None")
+            node.body.append(nodes.ExprStmt(python("yield guard.remember(_key, _item, _pieces)")))
+        super().visit_For(node, frame)
+
+    def visit_ExprStmt(self, node: nodes.ExprStmt, frame: Frame) -> None:
+        if self._pass is not None and node is self._pass.body[0]:
+            self._recall(self._pass, frame)
+            return
+        super().visit_ExprStmt(node, frame)
+        if self._pass is not None and node is self._pass.body[-1]:
+            self._pass = None
+
+    def _recall(self, loop: nodes.For, frame: Frame) -> None:
+        """Starts a pass, and ends it at once if its text is known."""
+        item, reads, _ = self._reusable[id(loop)]
+        self.writeline("_item = ")
+        self.visit(item, frame)
+        self.writeline("try:")
+        self.indent()
+        # Only a pass that runs can change what does not depend on the position.
+        self.writeline(f"if _fixed is None: _fixed = ({next(_LOOP_NUMBERS)}, ")
+        self._write_reads([read for read in reads if not read.moves], frame)
+        self.writeline("_key = (_fixed, id(_item), ")
+        self._write_reads([read for read in reads if read.moves], frame)
+        self.outdent()
+        self.writeline("except Exception: _key = None")  # the pass itself may never come to that read
+        self.writeline("_known = recall(_key)")
+        self.writeline("if _known is not None: _known.used = True; yield _known.value[0]; continue")
+        self.writeline("_pieces = []; _fixed = None; guard.wrote = False")
+
+    def _write_reads(self, reads: list[Read], frame: Frame) -> None:
+        for read in reads:
+            self._emit(frame, "not ({}), " if read.as_truth else "scalar({}), ", read.expression)
+        self.write(")")
+
+    def visit_Assign(self, node: nodes.Assign, frame: Frame) -> None:
+        if id(node) in self._outer_writes:
+            self.writeline("guard.wrote = True")
+        super().visit_Assign(node, frame)
 
     def _emit(self, frame: Frame, form: str, *operands: nodes.Node) -> None:
         """Writes `form`, with the code of an operand for each `{}`."""
@@ -134,7 +130,9 @@ class _Generator(CodeGenerator):
         if node.attr.startswith("_") or hasattr(dict, node.attr):
             return super().visit_Getattr(node, frame)
         key = repr(node.attr)
-        form = f"(_v.get({key}, UNDEFINED) if type(_v := {{}}) is dict else attribute(_v, {key}))"
+        is_namespace = isinstance(node.node, nodes.Name) and node.node.name in self._namespaces
+        values, kind = ("_v.__dict__", "Namespace") if is_namespace else ("_v", "dict")
+        form = f"({values}.get({key}, UNDEFINED) if type(_v := {{}}) is {kind} else attribute(_v, {key}))"
         return self._emit(frame, form, node.node)
 
     def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
@@ -165,6 +163,8 @@ class _Generator(CodeGenerator):
             return self._emit(frame, "{}._func(" + "{}, " * len(arguments) + ")", callee, *arguments)
         else:
             self._emit(frame, "{}(", callee)
+        if not (node.kwargs or node.dyn_args or node.dyn_kwargs):
+            return self._emit(frame, "{}, " * len(node.args) + ")", *node.args)
         self.write("*()")  # Jinja starts each argument with a comma
         self.signature(node, frame)
         return self.write(")")
@@ -178,7 +178,7 @@ class _Generator(CodeGenerator):
         named = {keyword.key: keyword.value for keyword in call.kwargs}
         if [keyword.key for keyword in call.kwargs] != [name for name in rest if name in named]:
             return None
-        return [*call.args, *(named.get(name) or _python("missing") for name in rest)]
+        return [*call.args, *(named.get(name) or python("missing") for name in rest)]
 
     def visit_Add(self, node: nodes.BinExpr, frame: Frame) -> None:
         operands = terms(node)
@@ -197,7 +197,7 @@ class _Generator(CodeGenerator):
         self._emit(frame, "guard.modulo({}, {})", node.left, node.right)
 
     def _container(self, node: nodes.List | nodes.Tuple | nodes.Dict, frame: Frame) -> None:
-        fixed = getattr(node, "ctx", "load") != "load" or not _has(
+        fixed = getattr(node, "ctx", "load") != "load" or not has(
             node, nodes.Name, nodes.EnvironmentAttribute
         )
         self.write("" if fixed else "grown(")
@@ -222,7 +222,10 @@ class _Generator(CodeGenerator):
                 piece = f"grown({' + '.join(parts)})"
             if unknown:
                 piece += f" if {' is '.join(unknown)} is str else str(grown({' + '.join(parts)}))"
-            self.simple_write(piece, frame, node)
+            if self._pass is not None and frame.buffer is None:
+                self.writeline(f"_pieces.append({piece})")
+            else:
+                self.simple_write(piece, frame, node)
 
 
 def compile_template(source: str, memo: Cache[Value]) -> Callable[[dict[str, Any], bool], list[Piece]]:
@@ -233,16 +236,26 @@ def compile_template(source: str, memo: Cache[Value]) -> Callable[[dict[str, Any
     sandbox.undefined = lambda *_, **__: UNDEFINED  # type: ignore[assignment]
     sandbox.concat = guard.concat  # type: ignore[assignment]
     sandbox.filters.update(guard.filters())
-    defaults = {**sandbox.globals, "namespace": Namespace}
-    tree = _Loops().visit(sandbox.parse(source)).set_environment(sandbox)
+    defaults = defaultdict(lambda: UNDEFINED, sandbox.globals, namespace=Namespace)
+    context = Context(sandbox, {}, None, {})
+    tree = Loops().visit(sandbox.parse(source)).set_environment(sandbox)
     module: dict[str, Any] = {"environment": sandbox}
     exec(sandbox.compile(tree), module)
     module.update(guard=guard, grown=guard.grown, attribute=guard.attribute, method=guard.method)
-    module.update(monotonic=monotonic, UNDEFINED=UNDEFINED, Namespace=Namespace)
+    module.update(
+        monotonic=monotonic, UNDEFINED=UNDEFINED, Namespace=Namespace, recall=memo.get, scalar=scalar
+    )
     root = module["root"]
 
     def render(variables: dict[str, Any], on_loop: bool) -> list[Piece]:
         guard.start(on_loop)
-        return list(root(Context(sandbox, defaults | variables, None, {})))
+        known = defaults.copy()
+        known.update(variables)
+        context.resolve_or_missing = known.__getitem__  # type: ignore[method-assign,assignment]
+        try:
+            return list(root(context))
+        finally:  # it must not keep a prompt alive
+            del context.resolve_or_missing
+            context.vars.clear()
 
     return render

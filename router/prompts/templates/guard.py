@@ -1,10 +1,11 @@
 """What compiled templates call: checks on their time and memory, and the sandbox's rules made cheap."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from math import inf
 from sys import getsizeof
 from time import monotonic, thread_time
+from types import NoneType
 from typing import Any
 
 from jinja2 import Undefined, pass_eval_context
@@ -16,6 +17,7 @@ from router.prompts.cache import Cache, Value
 from router.prompts.pace import TooHeavyError
 from router.prompts.templates.sandbox import Sandbox, to_json
 from router.prompts.templates.survey import GUARDED_METHODS
+from router.prompts.tokens.incremental import Piece
 
 # One stands for all: they differ only in their error messages, which we never show.
 UNDEFINED = Undefined()
@@ -23,6 +25,17 @@ UNDEFINED = Undefined()
 _UNWATCHED_SECS, _WATCHED_SECS = 0.001, 0.004
 _MOST_CHARS_ON_LOOP = 1 << 22
 _CONTAINERS = (list, tuple, dict)
+_SCALARS = (int, float, NoneType, Undefined)
+
+
+def scalar(value: Any) -> Hashable:
+    """As a part of a key: equal only for values that a template cannot tell apart."""
+    kind = type(value)
+    if kind is str or kind is int or value is None:
+        return value  # type: ignore[no-any-return]
+    if kind is bool or kind is Undefined:
+        return (repr(value),)
+    raise TypeError
 
 
 class Namespace:
@@ -55,6 +68,9 @@ class Guard:
         self.until = monotonic() + _UNWATCHED_SECS if on_loop else inf
         self._most_chars = _MOST_CHARS_ON_LOOP if on_loop else inf
         self._cpu_until: float | None = None
+        self.wrote = False
+        """The current pass of a loop has changed an outer namespace."""
+        self._hid_state = False
 
     def check_time(self) -> None:
         """Called once `until` has passed. It counts CPU time, so a busy machine cuts no render short."""
@@ -76,7 +92,7 @@ class Guard:
         if isinstance(value, str):
             if len(value) > self._most_chars:
                 raise TooHeavyError
-        elif self.until != inf:
+        elif isinstance(value, _CONTAINERS):
             chars, left = 0, [value]
             while left:
                 inner = left.pop()
@@ -85,8 +101,19 @@ class Guard:
                     left += inner.items() if isinstance(inner, dict) else inner
                 elif isinstance(inner, str):
                     chars += len(inner)
+                elif not isinstance(inner, _SCALARS):
+                    self._hid_state = True  # a namespace or a generator, in what could become a loop's item
             self._allow(chars)
         return value
+
+    def remember(self, key: Hashable, item: Any, pieces: list[Piece]) -> Piece:
+        """Ends a pass of a loop, and gives its text."""
+        text = tuple([part for piece in pieces for part in ((piece,) if isinstance(piece, str) else piece)])
+        self._allow(size := sum(map(getsizeof, text)))
+        if key is not None and type(item) is dict and not (self.wrote or self._hid_state):
+            # The entry holds the item, so that its id stays its own.
+            self._memo.put(key, Value((text, item)), size)
+        return text
 
     def concat(self, parts: list[str]) -> str:
         if len(parts) > 1:

@@ -2,7 +2,10 @@
 
 from array import array
 from collections.abc import Callable
+from functools import cache
 from typing import Literal, NamedTuple, TypeAlias
+
+from router.prompts.pace import TooHeavyError
 
 Library: TypeAlias = Literal["fastokens", "tokenizers"]
 
@@ -14,13 +17,24 @@ class Encoder(NamedTuple):
     """What it encodes in a millisecond or two, at worst."""
 
 
-def load_encoder(library: Library, definition: str) -> Encoder:
+def load_encoder(library: Library, definition: str, on_loop: bool = False) -> Encoder:
     """`definition` is the text of a tokenizer.json."""
     if library == "fastokens":
         import fastokens
 
         flat = fastokens.Tokenizer.from_json_str(definition).encode_batch_flat
-        return Encoder(lambda text, special: flat([text], special)[0], 12_000)
+        reference = cache(lambda: load_encoder("tokenizers", definition))
+
+        def encode(text: str, special: bool) -> bytes:
+            try:
+                return flat([text], special)[0]  # type: ignore[no-any-return]
+            except ValueError:
+                # It refuses a byte that the vocabulary lacks, which `tokenizers` skips.
+                if on_loop:
+                    raise TooHeavyError from None
+                return reference().encode(text, special)
+
+        return Encoder(encode, 12_000)
 
     import tokenizers
 

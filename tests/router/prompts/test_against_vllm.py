@@ -63,7 +63,7 @@ CASES = {
         {"messages": [HI]},
         {"messages": [HI, said("assistant", " a "), HI], "add_generation_prompt": False, "tools": []},
         {"messages": [said("user", [text("a", **MARKED), text(""), text("b")], name="al", junk=1)]},
-        {"messages": [said("user", ""), said("assistant", None, refusal="No."), said("user", ["a", "b"])]},
+        {"messages": [said("user", ""), said("assistant", None, refusal="No."), HI]},
         {"messages": [HI], "tools": ODD_TOOLS, "tool_choice": "none"},
         {"messages": [HI, called("{oops"), said("tool", [text("x"), text("y")], tool_call_id="call00000")]},
         {"messages": [HI, called("[1]", index=0), said("tool", "", tool_call_id="call00000")]},
@@ -217,9 +217,11 @@ async def test_the_models_own_template_and_completions(renderer):
     assert await reader.load([MODEL], MODEL, CONTEXT) is None
     for path in CASES:
         assert await compare(renderer, reader, path, {}) == len(CASES[path]) + 8
+    assert reader._models.get(MODEL).spec.definition.library == "fastokens"
     long = babble(Random(1), 3000)
     for body in [
         {"prompt": "Two spaces before a digit:  1"},
+        {"prompt": "A byte that the vocabulary lacks: =\x04="},
         {"prompt": long[:9000]},
         {"prompt": long},
         {"prompt": long * 2, "truncate_prompt_tokens": -1},

@@ -1,6 +1,8 @@
 """Compiled templates against Jinja's own sandbox, and their limits."""
 
+import os
 from copy import deepcopy
+from functools import partial
 from random import Random
 
 import pytest
@@ -8,6 +10,7 @@ import pytest
 from router.prompts.cache import Cache
 from router.prompts.conversation import Style
 from router.prompts.pace import TooHeavyError
+from router.prompts.templates import reuse
 from router.prompts.templates.compiler import compile_template
 from router.prompts.templates.sandbox import Sandbox
 from router.prompts.templates.survey import is_tame, loops_over_content
@@ -84,6 +87,79 @@ def test_a_compiled_template_means_the_same(source):
 )
 def test_and_fails_the_same(source):
     assert assert_same(source, DATA) == ["error"]
+
+
+ATOMS = [
+    *(
+        "x.a",
+        "x.b",
+        "v",
+        "w",
+        "s",
+        "n",
+        "ns.k",
+        "ns.flag",
+        "loop.index0",
+        "loop.last",
+        "loop.length",
+        "1",
+        "'t'",
+    ),
+    *(
+        "loop.previtem",
+        "loop.nextitem.a",
+        "xs|length",
+        "xs[0].a",
+        "m(x)",
+        "m(v)",
+        "g|first",
+        "ns",
+        "s.upper()",
+    ),
+]
+FORMS = ["{}", "{}", "({} == {})", "({} and {})", "({} or {})", "(not {})", "({} ~ {})", "({} if {} else {})"]
+
+
+def random_block(random, depth, atoms=ATOMS):
+    def expression():
+        form = random.choice(FORMS)
+        text = form.format(*random.choices(atoms, k=form.count("{}")))
+        return text if "ns" not in text.replace("ns.", "") else "ns['k']"
+
+    def statement():
+        kind = random.randrange(7 if depth else 5)
+        if kind < 3:
+            return f"{{{{ {expression()} }}}};"
+        if kind < 5:
+            target = random.choice(["v", "v", "w", "w", "ns.k", "ns.flag"])
+            return f"{{% set {target} = {expression()} %}}"
+        first, second = (random_block(random, depth - 1, atoms) for _ in range(2))
+        if kind == 5:
+            return f"{{% if {expression()} %}}{first}{{% else %}}{second}{{% endif %}}"
+        return f"{{% for {random.choice('xv')} in xs[:2] %}}{first}{{% endfor %}}"
+
+    return "".join(statement() for _ in range(random.randint(1, 3)))
+
+
+def test_reusing_a_pass_never_changes_the_text(monkeypatch):
+    monkeypatch.setattr(reuse, "_FEWEST_NODES", 0)
+    random, items, reused = Random(8), [{"a": a, "b": b} for a in (0, 1, "t") for b in (None, True)], 0
+    in_macro = [atom for atom in ATOMS if not atom.startswith(("loop", "m(", "x."))] + ["p"] * 9
+    for _ in range(int(os.environ.get("KVROUTE_TEST_ROUNDS", 50))):
+        source = (
+            "{% set ns = namespace(k=n) %}{% set w = s %}{% set g = xs|select %}"
+            f"{{% macro m(p) %}}{random_block(random, 1, in_macro)}{{% endmacro %}}"
+            f"{{% for x in xs %}}{random_block(random, 2)}{{% endfor %}}{{{{ ns.k }}}}{{{{ g|list }}}}"
+        )
+        memo = Cache(1 << 20)
+        ours, theirs = compile_template(source, memo), Sandbox().from_string(source)
+        for _ in range(12):
+            variables = {"xs": random.choices(items, k=random.randint(1, 4)), "s": random.choice("tu")}
+            variables |= {"n": random.choice([1, True, None]), "v": random.choice([0, False])}
+            expected = outcome(partial(theirs.render, variables))
+            assert outcome(lambda v=variables, r=ours: joined(r(v, False))) == expected, source
+        reused += any(entry.used for entry in memo._entries.values())
+    assert reused > 10
 
 
 def conversations(source):
