@@ -53,18 +53,17 @@ class Fleet:
                 return [t for t in able if t.max_length is None or length < t.max_length] or able
         return able
 
-    def break_tie(self, job: Job, tied: list[Target]) -> Target:
-        """The one that every router would pick."""
-        if len(tied) == 1:
-            return tied[0]
-        return self.ring.first(ring_key(job, tied[0].cache.block_size), tied)
+    def break_tie(self, job: Job, tied: list[Target], shared: int) -> Target:
+        """The one that every router would pick, going by what follows the tokens that they all hold."""
+        return self.ring.first(ring_key(job, tied[0].cache.block_size, shared), tied)
 
     def draw(self, choices: int, stream: int = 0) -> int:
         """A random index that holds until the next booking, so that asking changes nothing."""
         return xxh3_64_intdigest((self.booked << 8 | stream).to_bytes(16), self._seed) % choices
 
-    def book(self, job: Job, target: Target, match: Match, now: float) -> Booking:
+    def book(self, job: Job, target: Target, match: Match, now: float, tail: int | None = None) -> Booking:
         booking = self.start(job, target, match, now)
+        booking.id, booking.tail = self.booked, tail
         self.booked += 1
         if self.on_booking is not None:
             self.on_booking(booking)

@@ -51,6 +51,8 @@ class Booking:
     """Streamed so far, kept up by the driver. A non-streamed reply shows none until it ends."""
     cached_tokens: int | None = None
     """As the replica reported it, if it did. The driver sets it before release."""
+    id: int = 0
+    """Its number among its router's bookings."""
     work: float = 0.0
     """The compute that its prefill should take, in seconds."""
     due: float = 0.0
@@ -59,6 +61,10 @@ class Booking:
     """The prefill queued before it, in tokens; None if it was alone."""
     worked: float = 0.0
     """`Target.worked` once it was booked."""
+    tail: int | None = None
+    """The key by which its conversation's next turn will be known."""
+    late: bool = False
+    """It was sent too late to meet the TTFT target."""
 
     @property
     def new_tokens(self) -> int:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from policies.fleet import Fleet
 from policies.jobs import Booking, Decision, Job, Outcome
 from policies.rules import POLICIES
+from policies.sharing import Sharing
 from policies.target import Gauges, Target
 from policies.tuning import Tuning
 
@@ -28,6 +29,7 @@ class Pool:
         self._fleet = Fleet(self.tuning, seed)
         self._policy = POLICIES[policy].load()(self._fleet)
         self._speeds = self._fleet.speeds
+        self._sharing = Sharing(self._fleet, self._policy)
         self.targets = self._fleet.targets
 
     @property
@@ -62,6 +64,8 @@ class Pool:
             booking.target.prefilled(booking, now)
             self._speeds.prefilled(booking, now)
             self._policy.prefilled(booking, now)
+            if self._sharing.is_on:
+                self._sharing.note_output(booking)
 
     def release(self, booking: Booking, outcome: Outcome, now: float) -> None:
         """Releasing a booking again does nothing."""
@@ -75,25 +79,33 @@ class Pool:
                 self._speeds.time_steps(target, now)
         target.finish(booking, outcome, now)
         self._policy.released(booking, outcome, now)
+        if self._sharing.is_on:
+            self._sharing.note_end(booking, outcome)
 
     def observe(self, target: Target, gauges: Gauges, now: float) -> None:
         """Take a scrape of the target's metrics; the proxy makes about one a second."""
+        self._sharing.expire(now)
         target.observe(gauges, now)
         self._speeds.time_steps(target, now)
 
     def explain(self, job: Job, now: float) -> Explanation:
         """Where the job would go now. Changes nothing."""
         targets = self._fleet.candidates(job)
+        if not targets:
+            return Explanation(None, {})
         terms = {
-            target: {"cached_tokens": float(target.cache.match(job.prompt).cached)}
-            | self._policy.terms(job, target, now)
-            for target in targets
+            target: {"cached_tokens": float(target.cache.match(job.prompt).cached)} | costs
+            for target, costs in self._policy.terms(job, targets, now).items()
         }
-        return Explanation(self._policy.choose(job, targets, now) if targets else None, terms)
+        return Explanation(self._policy.choose(job, targets, now), terms)
 
     def status(self, now: float) -> dict[str, float]:
         """The policy's state, for an operator."""
         return self._policy.status(now)
+
+    def describe(self, target: Target) -> dict[str, float]:
+        """A target's learned speeds and the load on it, for an operator."""
+        return self._speeds.describe(target) | {"foreign_requests": target.foreign}
 
     def prefill_seconds(self, target: Target, tokens: int, cached: int = 0) -> float:
         """The learned time to compute `tokens` new tokens after `cached` ones on an idle target."""
@@ -101,7 +113,8 @@ class Pool:
 
     def report(self, now: float) -> bytes:
         """This router's load per target and its placements since the last report, for the other routers."""
-        return b""
+        return self._sharing.report(now)
 
     def hear(self, router: str, report: bytes, now: float) -> None:
         """Take another router's report. Its load lapses unless it is renewed."""
+        self._sharing.hear(router, report, now)

@@ -38,11 +38,11 @@ class Ring:
         return among[0]
 
 
-def ring_key(job: Job, block_size: int) -> int:
-    """Where on the ring a job belongs: by its session if it names one, else by how its prompt begins."""
+def ring_key(job: Job, block_size: int, tokens: int = PREFIX_TOKENS) -> int:
+    """Where on the ring a job belongs: by its session, or else by its prompt to just past `tokens`."""
     if job.session is not None:
         return xxh3_64_intdigest(job.session.encode(errors="replace"))
     keys = job.prompt.keys(block_size)
     if not keys:
         return xxh3_64_intdigest(job.prompt.length.to_bytes(8))
-    return keys[min(len(keys) - 1, PREFIX_TOKENS // block_size)]
+    return keys[min(len(keys) - 1, tokens // block_size)]

@@ -8,8 +8,8 @@ from policies.keys import Keys
 
 MAX_TURNS = 100_000
 HORIZON_SECS = 1800.0
-TAIL_TOKENS = 16
-"""A prompt's last tokens may be rendered differently in the next turn."""
+LOOSE_TOKENS = 16, 96
+"""So many of a prompt's last tokens may be different in its next turn: often, and at times."""
 MAX_NEW_BLOCKS = 8192
 MEMORY = 1000
 AGES = [2 ** (n / 2) for n in range(22)]
@@ -26,10 +26,18 @@ class Reuse:
         self._requests = 0.0
         self._chances = [0.0] * (len(AGES) + 1)
 
-    def earlier_turn(self, keys: Keys, tail: int | None) -> int | None:
-        """The tail of the turn that a prompt continues. A mere repeat continues nothing."""
-        found = next(filter(self._turns.__contains__, islice(reversed(keys), MAX_NEW_BLOCKS)), None)
-        return None if found == tail else found
+    def earlier_turn(self, keys: Keys) -> int | None:
+        """The tail of the turn that a prompt continues."""
+        return next(filter(self._turns.__contains__, islice(reversed(keys), MAX_NEW_BLOCKS)), None)
+
+    def identify(
+        self, keys: Keys, length: int, shared: int, block_size: int
+    ) -> tuple[int | None, int | None]:
+        """`earlier_turn`, and the prompt's own tail: a key that only its next turn should contain."""
+        earlier = self.earlier_turn(keys)
+        last = min((length - LOOSE_TOKENS[0]) // block_size, len(keys))
+        blocks = min(max((length - LOOSE_TOKENS[1]) // block_size, shared // block_size + 1), last)
+        return earlier, keys[blocks - 1] if blocks * block_size > shared else earlier
 
     def arrived(self, earlier: int | None, now: float) -> None:
         ended = None if earlier is None else self._turns.pop(earlier, None)
@@ -62,9 +70,3 @@ class Reuse:
         if self._requests > MEMORY:
             self._requests /= 2
             self._gaps = [count / 2 for count in self._gaps]
-
-
-def tail_of(keys: Keys, length: int, block_size: int) -> int | None:
-    """The key that a prompt's next turn is sure to contain."""
-    blocks = min((length - TAIL_TOKENS) // block_size, len(keys))
-    return keys[blocks - 1] if blocks > 0 else None

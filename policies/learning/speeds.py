@@ -26,13 +26,15 @@ class Speeds:
         self._prefill = Fit((0.03, 5e-5, 1e-9, 3e-6, 3e-5), (1.0, 0.5, 0.7, 1.0, 1.5), together=3)
         self._decode = Fit((0.01, 5e-5, 3e-8), (0.3, 1.0, 0.7), together=3)
         self._prefill_at = self._decode_at = self._streamed_at = -inf
+        self._fetched = (False, False)
+        """Whether a fetch from the host tier, and one from disk, has been timed."""
         self.known = False
         """Whether anything has been measured."""
         self._publish()
 
     def _publish(self) -> None:
         self.latency, token, self.pair, self.host_token, self.disk_token = self._prefill.weights
-        """Seconds: for any prompt; per new token; per pair of a new and an earlier token; per token fetched."""
+        """Seconds: for any prompt; per new token; per pair of a new and an old token; per token fetched."""
         self.token = max(token, LEAST_TOKEN_SECS)
         self.step, self.sequence, self.context = self._decode.weights
         """Seconds of a decode step: for any batch; per sequence; per token of context."""
@@ -65,6 +67,7 @@ class Speeds:
             fetching = 2 * (match.host * self.host_token + match.disk * self.disk_token) > expected
             (target.fetch_pace if fetching else target.prefill_pace).learn((now - booking.sent) / expected)
         self._prefill.learn(amounts, now - booking.sent, CROWDED if crowded else CLEAN)
+        self._fetched = (self._fetched[0] or match.host > 0, self._fetched[1] or match.disk > 0)
         self.known = True
         self._publish()
 
@@ -109,11 +112,15 @@ class Speeds:
     def describe(self, target: Target) -> dict[str, float]:
         """For an operator."""
         token = self.token * target.prefill_pace.factor
+        slower = (self._fetched[0] and self.fetch(target, 1, 0) > token) or (
+            self._fetched[1] and self.fetch(target, 0, 1) > token
+        )
         return {
             "prefill_tokens_per_sec": 1 / token,
             "decode_tokens_per_sec": 1 / (self.step * target.decode_pace.factor),
             "host_tokens_per_sec": 1 / self.fetch(target, 1, 0),
             "disk_tokens_per_sec": 1 / self.fetch(target, 0, 1),
+            "fetch_is_slower": float(slower),
         }
 
 

@@ -21,9 +21,9 @@ class Policy:
         """One of `targets`, which all may take the job. Changes nothing."""
         raise NotImplementedError
 
-    def terms(self, job: Job, target: Target, now: float) -> dict[str, float]:
-        """The target's `cost` for the job, and what it is made of. Changes nothing."""
-        return {"cost": float(target.load)}
+    def terms(self, job: Job, targets: list[Target], now: float) -> dict[Target, dict[str, float]]:
+        """Each target's `cost` for the job, and what it is made of. Changes nothing."""
+        return {target: {"cost": float(target.load)} for target in targets}
 
     def submit(self, job: Job, now: float) -> list[Decision]:
         return [self.send(job, now)]
@@ -48,6 +48,9 @@ class Policy:
     def released(self, booking: Booking, outcome: Outcome, now: float) -> None:
         """A booking has ended."""
 
+    def mirrored(self, booking: Booking, now: float) -> None:
+        """Another router has booked this. Its first output and its end are told as for our own."""
+
     def removed(self, target: Target) -> None:
         """A target has left the pool."""
 
@@ -70,5 +73,5 @@ class LowestCost(Policy):
     def break_tie(self, job: Job, tied: list[Target]) -> Target:
         return tied[self.fleet.draw(len(tied))]
 
-    def terms(self, job: Job, target: Target, now: float) -> dict[str, float]:
-        return {"cost": float(self.cost(job, target))}
+    def terms(self, job: Job, targets: list[Target], now: float) -> dict[Target, dict[str, float]]:
+        return {target: {"cost": float(self.cost(job, target))} for target in targets}

@@ -1,0 +1,137 @@
+"""What a job costs on each target, in seconds."""
+
+from collections import OrderedDict
+from math import inf
+
+from policies.fleet import Fleet
+from policies.jobs import Job
+from policies.learning.replies import Replies
+from policies.scheduler.goals import Goals
+from policies.scheduler.memory import shortfall, wait_for_room
+from policies.scheduler.protection import Protection
+from policies.scheduler.risk import Risk
+from policies.scheduler.tickets import Offer, Ticket
+from policies.target import Target
+
+WORK = 1.0
+WORK_PER_STREAM = 0.5
+"""Besides its own time, a second of prefill delays the jobs to come, and each stream on the target."""
+DECODE = 1.0
+COPY = 2.0
+"""Computing what another target holds also takes cache for a second copy."""
+PLANT = 1.0
+"""A hybrid model keeps a state where this prompt leaves a known prefix, and later prompts hit that."""
+EVICTION = 1.0
+ROOM = 2.0
+MISS = 2.0
+LOYALTY = 0.1
+ADAPTER = 0.1
+"""In TTFT targets: a request that misses its targets, moving a conversation, and loading an adapter."""
+HOT_COPIES = 2
+HOT_IMBALANCE = 4
+"""A prefix spreads once its target has taken twice its length in other tokens, and another far less."""
+FEW, MOST_WEIGHED = 4, 12
+"""Risk is worked out for a few of the cheapest offers, and for more while one could still win."""
+QUICK_TOKENS = 5
+"""With no pressure, a prefill no longer than this many tokens' time is no risk to a stream."""
+MAX_SESSIONS = 100_000
+
+
+class Costs:
+    def __init__(self, fleet: Fleet, goals: Goals, replies: Replies, protection: Protection) -> None:
+        self._fleet, self._speeds = fleet, fleet.speeds
+        self._goals, self._replies, self._protection = goals, replies, protection
+        self._sessions: OrderedDict[int, str] = OrderedDict()
+
+    def quote(self, job: Job, targets: list[Target], ticket: Ticket | None = None) -> Ticket:
+        """A ticket with an offer from each target: the given one, renewed, or else a new one."""
+        speeds, prompt = self._speeds, job.prompt
+        length, extra = prompt.length, job.extra_tokens
+        offers = []
+        least, deepest, alone = inf, -1, True
+        for target in targets:
+            match = target.cache.match(prompt)
+            gpu, host, disk, pending, _, _ = match
+            cached = gpu + host + disk + pending
+            work = speeds.work(target, length - cached + extra, cached)
+            delay = speeds.latency + work
+            if host or disk:
+                delay += speeds.fetch(target, host, disk)
+            offers.append(Offer(target, match, work, delay))
+            if delay < least:
+                least = delay
+            if cached > deepest:
+                warmest, deepest, alone = offers[-1], cached, True
+            elif cached == deepest:
+                alone = False
+        if ticket is None:
+            return Ticket(job, offers, warmest, least_delay=least, alone=alone)
+        ticket.offers, ticket.warmest, ticket.least_delay, ticket.alone = offers, warmest, least, alone
+        return ticket
+
+    def price_caches(self, ticket: Ticket, now: float) -> None:
+        """Fill in the terms that depend on what the targets hold."""
+        job, offers, speeds, ttft = ticket.job, ticket.offers, self._speeds, self._goals.ttft
+        warmest, continues = ticket.warmest, ticket.earlier is not None
+        deepest = warmest.match.cached
+        intake = warmest.target.intake - deepest
+        hot = not continues and intake > HOT_COPIES * deepest
+        hinted = None if job.session is None else self._sessions.get(hash(job.session))
+        for offer in offers:
+            target, match = offer.target, offer.match
+            cached = match.cached
+            if cached < deepest:
+                # Fetching may be slower than computing, and then the copy is the cheaper choice.
+                copy = max(0.0, min(offer.work, offer.delay - warmest.delay))
+                if hot and HOT_IMBALANCE * target.intake < intake:
+                    offer.affinity = -1.01 * copy * (1 + WORK + WORK_PER_STREAM * target.sequences)
+                elif copy:
+                    offer.affinity = COPY * copy + LOYALTY * ttft * continues
+            elif hinted is not None and target.name == hinted:
+                offer.affinity = -LOYALTY * ttft
+            if match.shared > cached:
+                offer.affinity -= PLANT * speeds.work(target, match.shared - cached, cached)
+            if job.adapter is not None and job.adapter not in target.active_adapters:
+                offer.affinity += ADAPTER * ttft
+            offer.eviction = self._protection.harm(target, job.prompt.length - match.gpu - match.pending, now)
+
+    def price_loads(self, ticket: Ticket, risk: Risk, now: float) -> None:
+        """Fill in the terms that depend on what the targets are running, and the sum."""
+        job, offers, speeds, goals = ticket.job, ticket.offers, self._speeds, self._goals
+        reply = min(self._replies.mean, job.max_tokens or self._replies.mean)
+        own_step = (speeds.sequence + speeds.context * job.prompt.length) * job.sequences
+        longest = 0.0
+        for offer in offers:
+            target, work = offer.target, offer.work
+            streams, step = target.sequences, speeds.step_secs(target)
+            offer.crowding = work * (WORK + WORK_PER_STREAM * streams)
+            offer.crowding += DECODE * reply * (step + streams * own_step)
+            short = shortfall(target, job, reply)
+            offer.memory = short and wait_for_room(target, short, ROOM * self._replies.mean * step)
+            offer.risk = 0.0
+            offer.cost = (
+                offer.delay + offer.affinity + EVICTION * offer.eviction + offer.crowding + offer.memory
+            )
+            if streams and work > longest:
+                longest = work
+        if not goals.pressure and longest < QUICK_TOKENS * goals.tpot:
+            return
+        if len(offers) > FEW:
+            offers = sorted(offers, key=lambda offer: offer.cost + max(now, offer.target.busy_until))
+        # In a large fleet, the dearer offers need only be kept from looking better than they are.
+        best = inf
+        for place, offer in enumerate(offers):
+            start = max(now, offer.target.busy_until)
+            if place < FEW or (place < MOST_WEIGHED and offer.cost + start < best):
+                offer.risk = MISS * goals.ttft * risk.of(offer, job.prompt.length, now)
+                best = min(best, offer.cost + offer.risk + start)
+            else:
+                offer.risk = max(offers[0].risk, offers[1].risk)
+            offer.cost += offer.risk
+
+    def placed(self, session: str, target: Target) -> None:
+        sessions = self._sessions
+        sessions[hash(session)] = target.name
+        sessions.move_to_end(hash(session))
+        if len(sessions) > MAX_SESSIONS:
+            sessions.popitem(last=False)

@@ -1,0 +1,46 @@
+"""The latency targets, and how hard the pool finds it to meet them."""
+
+from math import exp
+
+from policies.fleet import Fleet
+
+STEPS_PER_TOKEN = 7
+"""The default time per token, in steps of an empty engine. A batch that fills it wastes only a seventh."""
+LEAST_TPOT_SECS = 0.01
+TOKENS_PER_TTFT = 50
+SHORTEST_REPLY = 20
+"""Shorter replies get the time of this many tokens."""
+
+CALM, STRAINED = 0.055, 0.09
+"""Shares of requests that miss a target: pressure is 0 up to the first, and 1 from the second."""
+MOST_HOPELESS = 0.035
+"""Prompts too long to be in time on an idle engine count towards that share only so far."""
+MOST_MISSED = 0.25
+MEMORY_REQUESTS = 200
+MEMORY_SECS = 600.0
+
+
+class Goals:
+    def __init__(self, fleet: Fleet) -> None:
+        self._tuning, self._speeds = fleet.tuning, fleet.speeds
+        self._missed = self._hopeless = 0.0
+        self._faded_at = 0.0
+        self.pressure = 0.0
+        """From 0, where latency alone counts, to 1, where jobs give way to keep others within the targets."""
+        self.refresh(0.0)
+
+    def refresh(self, now: float) -> None:
+        tuning = self._tuning
+        usual = max(STEPS_PER_TOKEN * self._speeds.step, LEAST_TPOT_SECS)
+        self.tpot = tuning.tpot_target_secs or usual
+        self.ttft = tuning.ttft_target_secs or TOKENS_PER_TTFT * usual
+        if now > self._faded_at + 1:
+            self._missed *= exp((self._faded_at - now) / MEMORY_SECS)
+            self._faded_at = now
+            share = self._missed + min(self._hopeless, MOST_HOPELESS)
+            self.pressure = max(0.0, min(1.0, (share - CALM) / (STRAINED - CALM)))
+
+    def count(self, *, missed: bool = False, hopeless: bool = False) -> None:
+        """Take one request's fate."""
+        self._missed = min(self._missed + (missed - self._missed) / MEMORY_REQUESTS, MOST_MISSED)
+        self._hopeless += (hopeless - self._hopeless) / MEMORY_REQUESTS

@@ -1,0 +1,66 @@
+"""Tells lasting overload, the only state in which a held job is refused, from a burst."""
+
+from math import exp, inf
+
+from policies.fleet import Fleet
+from policies.scheduler.goals import Goals
+from policies.scheduler.queue import Queue
+
+LASTING_TTFTS = 3
+FEWEST_PER_TARGET = 2
+"""A handful of waiting requests is no overload, however slow the engines are."""
+RETRY_AFTER_SECS = (1.0, 30.0)
+
+
+class Overload:
+    def __init__(self, fleet: Fleet, goals: Goals, queue: Queue) -> None:
+        self._fleet, self._goals, self._queue = fleet, goals, queue
+        self._since = inf
+        self._backlog = 0.0
+        self._refused_at = self._watched_at = -inf
+        self._late_seconds = self._late_at = 0.0
+
+    def watch(self, now: float) -> None:
+        """The fleet is overloaded while the work that waits would outlast the TTFT target."""
+        if now < self._watched_at + self._goals.tpot:
+            return
+        if now > self._watched_at + self._goals.ttft and not self._queue.tickets:
+            self._since = inf
+        self._watched_at = now
+        targets = [target for target in self._fleet.targets if target.available]
+        for target in targets:
+            target.assume_prefilled(now)
+        waiting = len(self._queue.tickets) + sum(max(len(t.prefilling), t.gauges.waiting) for t in targets)
+        seconds = self._queue.seconds + sum(b.work for target in targets for b in target.prefilling)
+        self._backlog = seconds / (len(targets) or 1)
+        if self._backlog < self._goals.ttft or waiting <= FEWEST_PER_TARGET * len(targets):
+            self._since = inf
+        else:
+            self._since = min(self._since, now)
+
+    def is_lasting(self, now: float) -> bool:
+        lasting = min(self._fleet.tuning.max_hold_secs / 2, LASTING_TTFTS * self._goals.ttft)
+        return now - self._since >= lasting
+
+    def sent_late(self, seconds: float, now: float) -> None:
+        self._late_seconds, self._late_at = self._late_capacity(now) + seconds, now
+
+    def refused(self, now: float) -> None:
+        self._refused_at = now
+
+    def is_hopeless(self, ahead: float, now: float) -> bool:
+        """Whether a late job behind `ahead` seconds of others is sure to be refused, as some just were."""
+        recent = now - self._refused_at < self._fleet.tuning.max_hold_secs
+        return recent and self.is_lasting(now) and ahead > self._late_capacity(now) + self._keep()
+
+    @property
+    def retry_after(self) -> float:
+        return min(max(self._backlog, RETRY_AFTER_SECS[0]), RETRY_AFTER_SECS[1])
+
+    def _keep(self) -> float:
+        """Enough late work stays to fill any lull."""
+        return 2 * self._goals.ttft * len(self._fleet.targets)
+
+    def _late_capacity(self, now: float) -> float:
+        """The engine time that late jobs got during about one longest hold."""
+        return self._late_seconds * exp((self._late_at - now) / max(self._fleet.tuning.max_hold_secs, 1e-3))

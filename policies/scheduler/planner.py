@@ -1,0 +1,137 @@
+"""One round of planning: each job in turn picks its cheapest target, and goes if that target is ready.
+
+A job that must wait for its target adds to the wait that later jobs see there, so they look elsewhere.
+Nothing is promised, though: the next round starts afresh.
+"""
+
+from enum import Enum
+from math import inf
+
+from policies.fleet import Fleet
+from policies.learning.replies import Replies
+from policies.scheduler.costs import MISS
+from policies.scheduler.goals import Goals
+from policies.scheduler.memory import shortfall
+from policies.scheduler.protection import Protection
+from policies.scheduler.risk import Risk
+from policies.scheduler.tickets import Offer, Ticket
+from policies.target import Target
+
+MARGIN = 0.93
+"""Of the TTFT target, that plans count on."""
+LEAD = 0.03
+SHORT = 0.1
+"""In TTFT targets. A target takes any job when its backlog is under the first, or one that keeps it
+under the second."""
+CALM_WAIT = 2.0
+"""With no pressure, a second in a queue weighs this much more, which keeps the tail short."""
+FIRST_RISK, LAST_RISK, LATE_RISK = 0.1, 0.6, 0.15
+"""Streams that a job may spoil under full pressure: at once, at its last chance, and once it is late."""
+LEAST_PRESSURE = 0.2
+FORBIDDEN = 1e6
+_SAME = 1e-9
+
+
+class Obstacle(Enum):
+    BACKLOG = "backlog"
+    MEMORY = "memory"
+    STREAMS = "streams"
+    WORKING_SET = "working_set"
+    TURN = "turn"
+
+
+class Planner:
+    def __init__(self, fleet: Fleet, goals: Goals, replies: Replies, protection: Protection, risk: Risk):
+        self._fleet, self._goals, self._replies = fleet, goals, replies
+        self._protection, self._risk = protection, risk
+        self._claims: dict[Target, float] = {}
+        """Prefill that waiting jobs intend for each target."""
+        self._contested: dict[Target, tuple[int, str | None]] = {}
+        """Targets that a job in time is waiting to have room on, and that job's line."""
+
+    def begin(self) -> None:
+        self._claims.clear()
+        self._contested.clear()
+
+    def wait(self, target: Target, now: float) -> float:
+        """Until a prompt sent there now would start."""
+        if not target.prefilling:
+            return 0.0
+        latency = self._fleet.speeds.latency
+        first = next(iter(target.prefilling))
+        # A first token that is overdue says that the target is slower than we thought, or stuck.
+        overdue = now - first.due - 2 * latency if first.job.streamed else 0.0
+        return max(0.0, target.busy_until - now) + latency + max(0.0, overdue) * len(target.prefilling)
+
+    def cost(self, ticket: Ticket, offer: Offer, now: float) -> float:
+        goals, target = self._goals, offer.target
+        wait = self.wait(target, now) + self._claims.get(target, 0.0)
+        cost = offer.cost + wait * (1 + CALM_WAIT * (1 - goals.pressure))
+        waited = now - ticket.job.arrived
+        if not ticket.late and waited + wait + offer.delay > MARGIN * goals.ttft:
+            cost += MISS * goals.ttft
+        if offer.eviction and now < ticket.due and self._is_harmful(offer, waited):
+            cost += FORBIDDEN
+        return cost
+
+    def best(self, ticket: Ticket, now: float) -> Offer:
+        offers = ticket.offers
+        if len(offers) == 1:
+            return offers[0]
+        costs = [self.cost(ticket, offer, now) for offer in offers]
+        least = min(costs) + _SAME
+        tied = [offer for offer, cost in zip(offers, costs, strict=True) if cost <= least]
+        if len(tied) == 1:
+            return tied[0]
+        target = self._fleet.break_tie(ticket.job, [offer.target for offer in tied], tied[0].match.shared)
+        return next(offer for offer in tied if offer.target is target)
+
+    def obstacle(self, ticket: Ticket, offer: Offer, now: float) -> Obstacle | None:
+        """Why the job cannot take the offer now."""
+        goals, job, target = self._goals, ticket.job, offer.target
+        pressure, waited = goals.pressure, now - job.arrived
+        if offer.eviction and now < ticket.due and self._is_harmful(offer, waited):
+            return Obstacle.WORKING_SET
+        backlog = max(0.0, target.busy_until - now) + self._claims.get(target, 0.0)
+        if backlog > LEAD * goals.ttft and backlog + offer.work > SHORT * goals.ttft:
+            return Obstacle.BACKLOG
+        if target in self._contested and (
+            (ticket.late and pressure) or self._contested[target] != ticket.line
+        ):
+            return Obstacle.TURN
+        if shortfall(target, job, min(self._replies.mean, job.max_tokens or inf)):
+            return Obstacle.MEMORY
+        if ticket.late:
+            allowed = LATE_RISK / pressure if pressure else inf
+        elif pressure or offer.risk:
+            patience = max(MARGIN * goals.ttft - offer.delay - 2 * goals.tpot, _SAME)
+            allowed = FIRST_RISK + (LAST_RISK - FIRST_RISK) * min(1.0, waited / patience) ** 2
+            allowed /= max(pressure, LEAST_PRESSURE)
+        else:
+            return None
+        if allowed < inf and self._risk.of(offer, job.prompt.length, now) > allowed:
+            return Obstacle.STREAMS
+        return None
+
+    def defer(self, ticket: Ticket, offer: Offer, obstacle: Obstacle, now: float) -> None:
+        """Note that the job waits for this offer."""
+        goals, target = self._goals, offer.target
+        if obstacle is Obstacle.BACKLOG:
+            claimed = self._claims.get(target, 0.0)
+            ready = max(now, target.busy_until) + claimed + offer.delay
+            if not goals.pressure or ready < ticket.job.arrived + MARGIN * goals.ttft:
+                self._claims[target] = claimed + offer.work
+        elif obstacle is not Obstacle.WORKING_SET and not ticket.late:
+            self._contested.setdefault(target, ticket.line)
+
+    def opens_at(self, now: float) -> float:
+        """When a target's backlog will first let it take a job; not later than now if one can already."""
+        earliest = min((t.busy_until for t in self._fleet.targets if t.available), default=now)
+        return earliest - SHORT * self._goals.ttft
+
+    def is_full(self) -> bool:
+        """Whether jobs in time are waiting for every target."""
+        return len(self._contested) >= len(self._fleet.targets)
+
+    def _is_harmful(self, offer: Offer, waited: float) -> bool:
+        return self._protection.is_on and waited < self._protection.hold_secs(offer.eviction)

@@ -1,0 +1,62 @@
+"""A job as the scheduler sees it, and what each target offers it."""
+
+from math import inf
+
+from msgspec import Struct
+
+from policies.index.view import Match
+from policies.jobs import Job
+from policies.target import Target
+
+
+class Offer(Struct, eq=False):
+    """All in seconds. The terms from `crowding` on change with the target's load."""
+
+    target: Target
+    match: Match
+    work: float
+    """The compute that the prefill takes."""
+    delay: float
+    """From its start to its first token."""
+    affinity: float = 0.0
+    """For leaving what is held elsewhere; negative for a reason to come here."""
+    eviction: float = 0.0
+    """Getting back what it would push out of the cache."""
+    crowding: float = 0.0
+    """What its prefill and decoding and the other requests there add to each other."""
+    memory: float = 0.0
+    """The wait for room in the cache."""
+    risk: float = 0.0
+    """Streams that it would make too slow."""
+    cost: float = 0.0
+    """All of these. The wait behind other prefills comes on top."""
+
+
+class Ticket(Struct, eq=False):
+    job: Job
+    offers: list[Offer]
+    warmest: Offer
+    quoted_at: float = 0.0
+    quoted_after: int = 0
+    """`Fleet.booked` when the offers were made."""
+    review_at: float = -inf
+    least_delay: float = 0.0
+    alone: bool = True
+    """No other offer has as deep a match as `warmest`."""
+    earlier: int | None = None
+    """The tail of the turn that it continues."""
+    tail: int | None = None
+    """The key by which its own next turn will be known."""
+    late: bool = False
+    """It can no longer get its first token in time."""
+
+    # Its place in the queue.
+    serial: int = 0
+    line: tuple[int, str | None] = (0, None)
+    rank: float = 0.0
+    seconds: float = 0.0
+    """How long it will have an engine to itself, all told."""
+    due: float = inf
+    """When it must be sent or refused."""
+    alarm: float = inf
+    asleep: bool = False
