@@ -6,7 +6,7 @@ import random
 from contextlib import aclosing, suppress
 from typing import Any, NamedTuple, NoReturn
 
-from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
+from lightkube import ApiError, AsyncClient, KubeConfig
 from lightkube.resources import core_v1
 from lightkube.types import PatchType
 
@@ -37,9 +37,10 @@ class Pods(Source):
         self._serving: dict[str, _Serving] = {}
         try:
             self._client = _connect()
-        except (ConfigError, OSError) as error:
+        except Exception as error:  # a broken file raises whatever its parser meets
+            cause = _explain(error).splitlines()[0]
             raise UsageError(
-                f"--service-discovery needs a pod's service account, or a kubeconfig file: {error}"
+                f"--service-discovery needs a pod's service account, or a kubeconfig file: {cause}"
             ) from None
         self._namespace = options.service_discovery_namespace or self._client.namespace
 
@@ -57,7 +58,7 @@ class Pods(Source):
                         self.failed(_explain(error))
                 await asyncio.sleep(next(pauses, RETRY_SECS[-1]) * random.uniform(0.5, 1))
                 # The cluster's certificate may have been rotated, as its tokens are.
-                with suppress(ConfigError, OSError):
+                with suppress(Exception):
                     old, self._client = self._client, _connect()
                     await old.close()
         finally:

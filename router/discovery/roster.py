@@ -41,11 +41,11 @@ class Roster:
         before, self.seen = self.seen, now
         last = {**self._leaving, **before}
         for url, pod in now.items():
-            replaced = url in self._fleet.replicas and bool(pod and last.get(url) and pod != last[url])
+            replaced = bool(pod and last.get(url) and pod != last[url])
+            if replaced and url in self._fleet.replicas:
+                self._fleet.renew(url)
             if replaced or url not in before:
                 self._admit(url, pod)
-            if replaced:
-                self._fleet.renew(url)
         for url in self._ours - now.keys():
             self._ours.remove(url)
             if url in self._fleet.replicas:
