@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from policies.pool import Pool, Tuning
+from router.admin.compat import OtherRouters
 from router.admin.control import Control, MetricSource
 from router.admin.explain import Explain
 from router.admin.server import AdminServer
@@ -57,7 +58,12 @@ class Router:
             partial(export.router, self.gateway, self.server),
             self.discovery.metrics,
         ]
-        for part in (Control(self.gateway, sources), Workers(self.fleet), Explain(self.gateway)):
+        for part in (
+            Control(self.gateway, sources),
+            Workers(self.fleet),
+            Explain(self.gateway),
+            OtherRouters(self.fleet),
+        ):
             self.admin.app.add_routes(part.routes())
 
     async def start(self) -> None:

@@ -9,19 +9,23 @@ import socket
 import ssl
 from contextlib import suppress
 
-from replica.command.errors import UsageError
 from replica.command.logs import start_logging
 from replica.command.options import parse
 from replica.launch.ports import listen
+from router.compat import translate
 from router.settings import Settings
+from router.tls import for_clients
 
 log = logging.getLogger(__name__)
 
 
 def main(argv: list[str], prog: str) -> None:
+    argv, remarks = translate(argv)
     settings = parse(Settings, argv, prog)
     start_logging(settings)
-    tls = _tls(settings)
+    for remark in remarks:
+        log.warning(remark)
+    tls = for_clients(settings)
     sockets = (
         _listener(settings.host, settings.port, settings.listen_fd, "--port"),
         _listener(settings.admin_host, settings.admin_port, settings.admin_fd, "--admin-port"),
@@ -35,19 +39,6 @@ def main(argv: list[str], prog: str) -> None:
 
 def _listener(host: str, port: int, inherited: int | None, flag: str) -> socket.socket:
     return listen(host, port, flag) if inherited is None else socket.socket(fileno=inherited)
-
-
-def _tls(settings: Settings) -> ssl.SSLContext | None:
-    if settings.tls_cert_path is None:
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(settings.tls_cert_path, settings.tls_key_path, password="")
-    except OSError:
-        raise UsageError(
-            "--tls-cert-path and --tls-key-path must be a PEM chain and its unencrypted key"
-        ) from None
-    return context
 
 
 async def _run(

@@ -79,7 +79,9 @@ class Replicas(Options, title="replicas"):
     worker_api_key: Key | None = Field(
         None, description="key for the replicas (default: the first --api-key)"
     )
-    worker_ca_path: FilePath | None = Field(None, description="trust this PEM file for https replicas")
+    worker_ca_path: list[FilePath] = Field([], description="trust only these PEM files for https replicas")
+    worker_cert_path: FilePath | None = Field(None, description="show them this PEM chain")
+    worker_key_path: FilePath | None = Field(None, description="its private key, if in a file of its own")
     kv_event_source: list[SourceFlag] = Field(
         [], title="URL=ENDPOINT", description="a replica's event socket, where it does not name it itself"
     )
@@ -122,7 +124,7 @@ class Faults(Options, title="faults"):
     health_check_endpoint: Annotated[str, AfterValidator(_path)] = Field(
         "/health", title="PATH", description="what to probe"
     )
-    health_check_interval_secs: PositiveFloat = Field(1, description="between probes")
+    health_check_interval_secs: PositiveFloat = Field(1, description="between probes of an idle replica")
     health_check_timeout_secs: PositiveFloat = Field(2, description="for one probe")
     retry_max_retries: NonNegativeInt = Field(5, title="N", description="further tries for one request")
     disable_retries: bool = Field(False, description="the same as --retry-max-retries 0")
@@ -165,6 +167,8 @@ class Settings(LogOptions, Limits, Access, Faults, Tokens, Routing, DiscoveryOpt
     def _consistent(self) -> Self:
         if self.tls_key_path and not self.tls_cert_path:
             raise ValueError("--tls-key-path needs --tls-cert-path")
+        if self.worker_key_path and not self.worker_cert_path:
+            raise ValueError("--worker-key-path needs --worker-cert-path")
         if self.max_payload_size > self.max_buffered_size:
             self.max_payload_size = self.max_buffered_size
         return self

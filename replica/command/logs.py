@@ -15,7 +15,9 @@ _OURS = ("replica", "router", "loadgen")
 
 
 class LogOptions(Options, title="logs"):
-    log_level: Literal["debug", "info", "warn", "warning", "error"] = Field("info", description="least level")
+    log_level: Literal["debug", "info", "warn", "warning", "error", "critical"] = Field(
+        "info", description="least level"
+    )
     log_format: Literal["auto", "json", "text"] = Field("auto", description="auto is text on a terminal")
 
 

@@ -41,9 +41,9 @@ class Workers:
     async def add(self, request: web.Request) -> web.Response:
         try:
             url = msgspec.json.decode(await request.read(), type=_NewWorker).url
-            return json_reply(describe(self._fleet.add(server_url(url)), self._fleet))
-        except (ValueError, msgspec.DecodeError) as error:
+        except ValueError as error:
             raise AdminError(400, f'Send {{"url": "http://HOST:PORT"}}: {error}') from None
+        return json_reply(describe(self.join(url), self._fleet))
 
     async def remove(self, request: web.Request) -> web.Response:
         url = self.find(request.match_info["url"]).url
@@ -51,6 +51,12 @@ class Workers:
         if request.query.get("wait") in ("true", "1"):
             await asyncio.shield(drained)
         return json_reply({"url": url, "status": "draining" if url in self._fleet.replicas else "removed"})
+
+    def join(self, url: str) -> Replica:
+        try:
+            return self._fleet.add(server_url(url))
+        except ValueError as error:
+            raise AdminError(400, str(error)) from None
 
     def find(self, url: str) -> Replica:
         try:

@@ -16,6 +16,7 @@ from router.proxy.dispatcher import Dispatcher
 from router.settings import Settings
 from router.sync.feeds import Feeds
 from router.tasks import Tasks
+from router.tls import for_replicas
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ class Fleet:
         self.replicas: dict[str, Replica] = {}
         self._monitors: dict[str, Monitor] = {}
         self._tasks = Tasks()
+        if settings.worker_ca_path or settings.worker_cert_path:  # a wrong file is an error now, not later
+            self.tls = for_replicas(settings)
 
     @property
     def engines(self) -> list[Engine]:
@@ -41,7 +44,7 @@ class Fleet:
 
     @cached_property
     def tls(self) -> ssl.SSLContext:
-        return ssl.create_default_context(cafile=self.settings.worker_ca_path)
+        return for_replicas(self.settings)
 
     def add(self, url: str) -> Replica:
         """It gets work once it has answered a probe. Adding one that is draining takes it back."""

@@ -33,6 +33,10 @@ class Served:
     def model(self) -> str:
         return self.names[0] if self.names else ""
 
+    @property
+    def is_sglang(self) -> bool:
+        return any(card.get("owned_by") == "sglang" for card in self.cards)
+
 
 def read_models(body: bytes) -> Served:
     try:

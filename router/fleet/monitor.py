@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 TICK_SECS = 0.25
 MODELS_SECS = 5.0
+BUSY_PROBE_SECS = 1.0
 LEAST_PROBE_GAP_SECS = 0.1
 
 
@@ -51,7 +52,7 @@ class Monitor:
     async def _keep_asking(self) -> None:
         replica = self._replica
         while True:
-            due = monotonic() + self._fleet.settings.health_check_interval_secs
+            began = monotonic()
             replica.wake.clear()
             try:
                 if await replica.probe():
@@ -60,9 +61,19 @@ class Monitor:
                 log.exception("cannot make sense of a replica", extra={"replica": replica.url})
             self._review()
             self.asked.set()
-            await asyncio.sleep(LEAST_PROBE_GAP_SECS)
+            await self._rest(began)
+
+    async def _rest(self, since: float) -> None:
+        """Only a replica that is well and idle waits longer than a second for its next probe."""
+        replica, interval = self._replica, self._fleet.settings.health_check_interval_secs
+        await asyncio.sleep(LEAST_PROBE_GAP_SECS)
+        due = since + min(interval, BUSY_PROBE_SECS)
+        while not replica.wake.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(replica.wake.wait(), due - monotonic())
+            if due >= since + interval or replica.attempts or replica.health.standing or not replica.engines:
+                return
+            due = min(due + BUSY_PROBE_SECS, since + interval)
 
     async def _learn(self) -> None:
         replica = self._replica

@@ -46,8 +46,11 @@ class Replica:
     async def probe(self) -> bool:
         """Ask whether it is well, and note the answer."""
         probed, self._probed = self._probed, asyncio.Event()
+        path = self._settings.health_check_endpoint
+        if path == "/health" and self.served and self.served.is_sglang:
+            path = "/ready"  # its /health runs the model, and takes a second at the least
         try:
-            status = (await self._get(self._settings.health_check_endpoint)).status
+            status = (await self._get(path)).status
             # A server with no such path, or one that wants a key for it, has still shown that it is up.
             if status < 500:
                 self.health.passed()
@@ -117,6 +120,21 @@ class Replica:
                 engine.metrics.progress is not None, bool(engine.bookings), monotonic()
             )
             await asyncio.sleep(1)
+
+    async def flush(self) -> str | None:
+        """Empty its prefix cache, or say why not."""
+        path = b"/flush_cache" if self.served and self.served.is_sglang else b"/reset_prefix_cache"
+        try:
+            status, _, body = await self.upstream.fetch(b"POST", path, self._auth, TEST_SECS)
+        except OSError:
+            return "it does not answer"
+        if status == 404:
+            return "vLLM allows this only with VLLM_SERVER_DEV_MODE=1"
+        if status != 200 or b"false" in body:
+            return "it refused; requests may be using the cache"
+        for engine in self.engines:
+            engine.cache.forget()
+        return None
 
     async def _get(self, path: str) -> Fetched:
         return await self.upstream.fetch(

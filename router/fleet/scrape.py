@@ -8,19 +8,27 @@ from math import isfinite
 from policies.target import Gauges
 
 _FIELDS = {
-    b"num_requests_running": "running",
-    b"num_requests_waiting": "waiting",
-    b"kv_cache_usage_perc": "cache_usage",
-    b"gpu_cache_usage_perc": "cache_usage",
-    b"prompt_tokens_total": "prompt_tokens",
-    b"generation_tokens_total": "output_tokens",
-    b"prefix_cache_queries_total": "queried_tokens",
-    b"prefix_cache_hits_total": "hit_tokens",
-    b"external_prefix_cache_hits_total": "fetched_tokens",
+    b"vllm:num_requests_running": "running",
+    b"vllm:num_requests_waiting": "waiting",
+    b"vllm:kv_cache_usage_perc": "cache_usage",
+    b"vllm:gpu_cache_usage_perc": "cache_usage",
+    b"vllm:prompt_tokens_total": "prompt_tokens",
+    b"vllm:generation_tokens_total": "output_tokens",
+    b"vllm:prefix_cache_hits_total": "hit_tokens",
+    b"sglang:num_running_reqs": "running",
+    b"sglang:num_queue_reqs": "waiting",
+    b"sglang:token_usage": "cache_usage",
+    b"sglang:max_total_num_tokens": "capacity",
+    b"sglang:page_size": "page_size",
 }
-# A full parser takes thirty times as long over vLLM's 70 KB, which we read every second.
+_SGLANG_TOKENS = b"sglang:realtime_tokens_total"
+_SGLANG_MODES = {"prefill_compute": "prompt_tokens", "decode": "output_tokens"}
+_CONFIG, _ADAPTERS = b"vllm:cache_config_info", b"vllm:lora_requests_info"
+# SGLang's pages hold one token by default, which is finer than routing needs.
+_LEAST_PAGE = 16
+# A full parser takes many times as long over vLLM's 70 KB, which we read every second.
 _SERIES = re.compile(
-    rb"\nvllm:(%b|cache_config_info|lora_requests_info)(?:\{(.*)\})? +(\S+)" % b"|".join(_FIELDS)
+    rb"\n(%b)(?:\{(.*)\})? +(\S+)" % b"|".join((*_FIELDS, _SGLANG_TOKENS, _CONFIG, _ADAPTERS))
 )
 _STARTED = re.compile(rb"\nprocess_start_time_seconds +(\S+)")
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
@@ -47,6 +55,8 @@ class EngineMetrics:
 
     @property
     def block_size(self) -> int:
+        if "page_size" in self.values:
+            return max(_LEAST_PAGE, int(self.values["page_size"]))
         return self._number("block_size")
 
     @property
@@ -59,6 +69,8 @@ class EngineMetrics:
 
     def capacity(self, ranks: int) -> int:
         """In tokens. vLLM sums its blocks over the ranks, and each rank reserves one."""
+        if "capacity" in self.values:
+            return max(0, int(self.values["capacity"]))
         return max(0, self._number("num_gpu_blocks") // ranks - 1) * self.block_size
 
     def _number(self, label: str) -> int:
@@ -81,16 +93,17 @@ def read_metrics(text: bytes) -> Scrape:
     for name, label_text, number in _SERIES.findall(text):
         labels = dict(_LABEL.findall(label_text.decode(errors="replace")))
         try:
-            value, rank = float(number), int(labels.get("engine") or 0)
+            value, rank = float(number), int(labels.get("engine") or labels.get("dp_rank") or 0)
         except ValueError:
             continue
-        if name == b"cache_config_info":
+        if name == _CONFIG:
             engines[rank].config = labels
-        elif name == b"lora_requests_info":
+        elif name == _ADAPTERS:
             if value >= newest:  # each series' value is the time when it was true
                 adapters, newest = labels.get("running_lora_adapters", ""), value
-        elif isfinite(value):
-            engines[rank].values[_FIELDS[name]] = value
+        elif isfinite(value) and not labels.get("priority"):  # SGLang's totals have an empty one
+            if key := _FIELDS.get(name) or _SGLANG_MODES.get(labels.get("mode", "")):
+                engines[rank].values[key] = value
     started = _STARTED.search(text)
     return Scrape(
         started[1] if started else None, dict(engines), frozenset(filter(None, adapters.split(",")))

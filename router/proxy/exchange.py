@@ -137,7 +137,7 @@ class Exchange:
             engine.settle(attempt.booking, outcome, attempt.usage if self.url is self.request.url else None)
 
     def commit(self, attempt: Attempt, headers: Headers) -> None:
-        """The reply begins. Unless it can be resumed, the request cannot move now and its body is dead weight."""
+        """The reply begins, so the body is dead weight, unless the stream may be resumed."""
         if not self.begun:
             self.begun, self.status = True, attempt.status
             self.client.start_stream(attempt.status, self.reply_lines(attempt, headers))

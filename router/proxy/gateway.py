@@ -31,6 +31,15 @@ log = logging.getLogger(__name__)
 INFERENCE = {path.encode(): api for path, api in ROUTES.items()}
 READINESS = {b"/health", b"/readiness", b"/ping", b"/health_generate"}
 ASKED_OF_A_REPLICA = {b"/v1/models", b"/version"}
+ADMIN_PATHS: tuple[bytes, ...] = (
+    b"/metrics",
+    b"/explain",
+    b"/workers",
+    b"/list_workers",
+    b"/add_worker",
+    b"/remove_worker",
+)
+ADMIN_PATHS += (b"/get_loads", b"/get_model_info", b"/get_server_info", b"/flush_cache")
 ASK_SECS = 5.0
 
 
@@ -77,12 +86,7 @@ class Gateway:
             if stored.is_route(method, path):
                 api = stored.API
             elif method != b"GET" or path not in ASKED_OF_A_REPLICA:
-                known = path in INFERENCE or path in ASKED_OF_A_REPLICA
-                return Reply(
-                    405 if known else 404,
-                    b'{"detail":"%b"}' % (b"Method Not Allowed" if known else b"Not Found"),
-                    JSON,
-                )
+                return _no_route(path)
         tenant = self.tenants.identify(request.headers)
         if tenant is None:
             return self.refuse(request, 401, "The API key is missing or not valid.")
@@ -158,3 +162,11 @@ class Gateway:
             else:
                 return client.send(Reply(status, body, self.headers.for_client(headers, request.headers)))
         return client.send(self.refuse(request, 503, "No replica is available."))
+
+
+def _no_route(path: bytes) -> Reply:
+    """As vLLM words it."""
+    if path in INFERENCE or path in ASKED_OF_A_REPLICA:
+        return Reply(405, b'{"detail":"Method Not Allowed"}', JSON)
+    hint = b": this path is on the admin port" if path.startswith(ADMIN_PATHS) else b""
+    return Reply(404, b'{"detail":"Not Found%b"}' % hint, JSON)

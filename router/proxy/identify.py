@@ -18,7 +18,7 @@ from router.tenants.tenant import Tenant
 if TYPE_CHECKING:
     from router.proxy.gateway import Gateway
 
-SESSION_HEADERS = (b"x-smg-routing-key", b"x-user-id")
+SESSION_HEADERS = (b"x-smg-routing-key", b"x-user-id", b"x-tenant-id")
 _PLAIN_ROOTS = {text: root_key(text=text) for text in (False, True)}
 
 

@@ -53,3 +53,22 @@ def test_damaged_answers_never_raise():
             assert engine.capacity(1) >= 0
             assert engine.gauges is None or isinstance(engine.gauges.running, int)
         assert isinstance(read_models(bytes(texts[1])).model, str)
+
+
+def test_sglang_is_described():
+    scrape = read_metrics(
+        b"""sglang:num_running_reqs{dp_rank="1",priority="",tp_rank="0"} 4.0
+sglang:num_running_reqs{dp_rank="1",priority="7",tp_rank="0"} 1.0
+sglang:num_queue_reqs{dp_rank="1",priority=""} 2.0
+sglang:token_usage{dp_rank="1"} 0.5
+sglang:max_total_num_tokens{dp_rank="1"} 90000.0
+sglang:page_size{dp_rank="1"} 1.0
+sglang:realtime_tokens_total{dp_rank="1",mode="decode"} 8.0
+sglang:realtime_tokens_total{dp_rank="1",mode="prefill_compute"} 70.0
+sglang:realtime_tokens_total{dp_rank="1",mode="prefill_cache"} 600.0
+sglang:prompt_tokens_total{is_streaming="true"} 5.0
+"""
+    )
+    engine = scrape.engines[1]
+    assert (engine.gauges, engine.progress) == (Gauges(4, 2, 0.5), (70, 8, 0.5))
+    assert (engine.block_size, engine.capacity(2), list(scrape.engines)) == (16, 90_000, [1])
