@@ -63,19 +63,20 @@ class Case:
 
     def traffic(self, traces: Path, seed: int) -> WorkloadOptions:
         recorded = self.workload in TRACES
-        return WorkloadOptions(
-            workload=None if recorded else self.workload,
-            trace=traces / TRACES[self.workload] if recorded else None,
-            users=1 if self.closed else None,
-            duration=AGENT_SECS * self.size if self.closed else None,
-            requests=None if self.closed else round(REQUESTS * self.size),
-            skip=self.skip + (SKIP_PER_SEED * seed if recorded and not self.closed else 0),
-            seed=seed,
-            max_context=MAX_CONTEXT,
-            length_scale=self.length_scale,
-            pause_scale=self.pause_scale,
-            max_pause=self.max_pause,
-        )
+        options = {
+            "workload": None if recorded else self.workload,
+            "trace": traces / TRACES[self.workload] if recorded else None,
+            "users": 1 if self.closed else None,
+            "duration": AGENT_SECS * self.size if self.closed else None,
+            "requests": None if self.closed else round(REQUESTS * self.size),
+            "skip": self.skip + (SKIP_PER_SEED * seed if recorded and not self.closed else 0),
+            "seed": seed,
+            "max_context": MAX_CONTEXT,
+            "length_scale": self.length_scale,
+            "pause_scale": self.pause_scale,
+            "max_pause": self.max_pause,
+        }
+        return WorkloadOptions.model_validate(options)
 
 
 _WORKLOADS = ("agents", "conversation", "synthetic", "tenants")

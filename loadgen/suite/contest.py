@@ -1,30 +1,33 @@
 """One case of the suite: find the best peer rule at each load, and run `cache_aware` beside it.
 
-Every peer runs on the first seed, at the knee and at each load past it. The leaders there then run on
-every seed, and the one with the best median is the best peer for that figure.
+Every peer runs on the first seed, near the knee and past it. The leader, and the runner-up if it is
+close, then run on every seed, and the one with the better median is the best peer for that figure.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import log
 from statistics import median
 
 from loadgen.report.knee import Knee, find_knee
+from loadgen.report.summary import Summary
 from loadgen.suite.cases import Case
-from loadgen.suite.runs import Run, Runs
+from loadgen.suite.runs import Runs
 from policies.rules import POLICIES
 
 OURS = "cache_aware"
 PEERS = tuple(name for name, entry in POLICIES.items() if entry.peer)
-LEADERS = 2
 LIGHT = 0.7
 STEP = 1.08
-"""Between the loads that the knee is interpolated from."""
+"""Between the loads that a knee is interpolated from."""
+CLOSE_SHARE, CLOSE_GOODPUT = 0.99, 0.9
+SURVIVORS = 3
+"""How many of the best peers past the knee go on to twice the knee."""
 
 
 @dataclass(frozen=True)
 class Figures:
-    """Medians over the seeds, but for `refused` and the last two, which are the worst."""
+    """Medians over the seeds, but for the last three, which are the worst."""
 
     policy: str
     goodput: float
@@ -61,6 +64,8 @@ class Standing:
     past: Duel
     double: Duel | None
     """At twice the knee, in an open loop."""
+    alone: Figures | None
+    """Past the knee with one router, where the case has more."""
 
 
 class Contest:
@@ -69,30 +74,39 @@ class Contest:
 
     def standing(self) -> Standing:
         case, knee = self._case, self.peer_knee()
+        light, past, double = self.loads(knee)
+        alone = Contest(replace(case, routers=1), self._runs, len(self._seeds))
         return Standing(
             case,
             knee,
-            self.knee(OURS, knee.load * STEP),
-            self._duel(self.load(LIGHT * knee.load), [knee.policy]),
-            self._duel(self.load(case.past_knee * knee.load)),
-            None if case.closed else self._duel(self.load(2 * knee.load)),
+            self._knee(OURS, knee.load * STEP, first_step=STEP if case.closed else STEP**4),
+            self._duel(light, [knee.policy]),
+            self._duel(past, self._peers),
+            self._duel(double, self.ranked(past, _goodput, self._peers)[:SURVIVORS]) if double else None,
+            alone.figures(OURS, past) if case.routers > 1 else None,
         )
 
+    def loads(self, knee: KneeFigures) -> tuple[float, float, float | None]:
+        """Light, past the knee, and twice the knee."""
+        case = self._case
+        if case.closed:
+            return max(1, round(LIGHT * knee.load)), max(1, round(case.past_knee * knee.load)), None
+        light, past, double = (float(f"{share * knee.load:.3g}") for share in (LIGHT, case.past_knee, 2))
+        return light, past, double
+
     def peer_knee(self) -> KneeFigures:
-        # The peers are ranked near a knee, where they differ; far below it all would look alike.
-        near = self._on_grid(self._knee(self._peers[0], self._case.start, 0).load or self._case.start)
-        leaders = self._leaders(near, lambda run: run.summary.good_share, LEADERS)
-        return max((self.knee(peer, near) for peer in leaders), key=lambda knee: knee.load)
+        # Far below a knee all peers look alike, so they are ranked near the first one's.
+        near = self._on_grid(self._search(self._peers[0], self._case.start, 0, STEP).load or self._case.start)
+        leaders = self._leaders(near, lambda summary: summary.good_share, self._peers, CLOSE_SHARE)
+        return max((self._knee(peer, near) for peer in leaders), key=lambda knee: knee.load)
 
-    def knee(self, policy: str, start: float) -> KneeFigures:
-        knees: list[Knee] = []
-        for seed in self._seeds:
-            knees.append(self._knee(policy, knees[0].load or start if knees else start, seed))
-        return KneeFigures(policy, median(k.load for k in knees), median(k.goodput for k in knees))
-
-    def best_peer(self, load: float) -> Figures:
-        leaders = self._leaders(load, lambda run: run.summary.goodput, LEADERS)
-        return max((self.figures(peer, load) for peer in leaders), key=lambda figures: figures.goodput)
+    def best_peer(self, load: float, peers: Sequence[str]) -> tuple[Figures, float]:
+        """The one with the most goodput, and the most throughput of any."""
+        leaders = [self.figures(peer, load) for peer in self._leaders(load, _goodput, peers, CLOSE_GOODPUT)]
+        best = max(leaders, key=lambda figures: figures.goodput)
+        if self._case.closed:
+            leaders.append(self.figures(self.ranked(load, lambda s: s.throughput, peers)[0], load))
+        return best, max(figures.throughput for figures in leaders)
 
     def figures(self, policy: str, load: float) -> Figures:
         runs = [self._runs.get(self._case, policy, load, seed) for seed in self._seeds]
@@ -108,29 +122,35 @@ class Contest:
             max(run.lost_turns for run in runs),
         )
 
-    def load(self, load: float) -> float:
-        return max(1, round(load)) if self._case.closed else float(f"{load:.3g}")
+    def ranked(self, load: float, figure: Callable[[Summary], float], peers: Sequence[str]) -> list[str]:
+        return sorted(peers, key=lambda peer: -figure(self._first_seed(peer, load)))
 
-    def _duel(self, load: float, peers: Sequence[str] = ()) -> Duel:
-        peer = self.figures(peers[0], load) if peers else self.best_peer(load)
-        throughput = peer.throughput
-        if self._case.closed and not peers:
-            busiest = self._leaders(load, lambda run: run.summary.throughput, 1)[0]
-            throughput = max(throughput, self.figures(busiest, load).throughput)
+    def _first_seed(self, policy: str, load: float) -> Summary:
+        return self._runs.get(self._case, policy, load, 0).summary
+
+    def _leaders(
+        self, load: float, figure: Callable[[Summary], float], peers: Sequence[str], close: float
+    ) -> list[str]:
+        first, *rest = self.ranked(load, figure, peers)[:2]
+        bar = close * figure(self._first_seed(first, load))
+        return [first, *(peer for peer in rest if figure(self._first_seed(peer, load)) > bar)]
+
+    def _duel(self, load: float, peers: Sequence[str]) -> Duel:
+        peer, throughput = self.best_peer(load, peers)
         return Duel(load, peer, self.figures(OURS, load), throughput)
 
-    def _leaders(self, load: float, figure: Callable[[Run], float], count: int) -> list[str]:
-        return sorted(self._peers, key=lambda peer: -figure(self._runs.get(self._case, peer, load, 0)))[
-            :count
-        ]
+    def _knee(self, policy: str, start: float, first_step: float = STEP) -> KneeFigures:
+        first = self._search(policy, start, 0, first_step)
+        knees = [first, *(self._search(policy, first.load or start, seed, STEP) for seed in self._seeds[1:])]
+        return KneeFigures(policy, median(k.load for k in knees), median(k.goodput for k in knees))
 
-    def _knee(self, policy: str, start: float, seed: int) -> Knee:
+    def _search(self, policy: str, start: float, seed: int, step: float) -> Knee:
         return find_knee(
             lambda load: self._runs.get(self._case, policy, load, seed).summary,
             self._on_grid(start),
             whole=self._case.closed,
-            precision=1,
-            step=STEP,
+            precision=2 * (STEP - 1) if self._case.closed else 1.01 * (STEP - 1),
+            step=step,
             most_runs=24,
         )
 
@@ -138,3 +158,7 @@ class Contest:
         """Searches that start on one grid of loads share their runs."""
         on_grid: float = STEP ** round(log(load, STEP))
         return max(1, round(on_grid)) if self._case.closed else on_grid
+
+
+def _goodput(summary: Summary) -> float:
+    return summary.goodput

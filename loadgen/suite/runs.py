@@ -43,7 +43,7 @@ class Runs:
         scenario = Scenario(
             case.engine(), case.replicas, policy, seed=seed, routers=case.routers, block_size=BLOCK_SIZE
         )
-        return simulate(traffic.at(load), scenario)
+        return simulate(traffic.at(load), scenario, ideal=False)
 
     def get(self, case: Case, policy: str, load: float, seed: int) -> Run:
         scenario = (replace(case, start=0, variation=""), policy, f"{load:.4g}", seed)
@@ -84,9 +84,12 @@ def _traffic(options: str) -> Traffic:
 
 @cache
 def _source_of(policy: str) -> str:
-    """A peer's runs are kept until its rule changes, and ours until anything in `policies` does."""
-    root = Path(policies.__file__).parent
-    entry = POLICIES[policy]
-    module = entry.path.partition(":")[0].replace(".", "/")
-    paths = [root / f"{module}.py"] if entry.peer else sorted(root.rglob("*.py"))
+    """Runs are kept until the simulator or the policy changes."""
+    root = Path(policies.__file__).parent.parent
+    folders = ["loadgen/engine", "loadgen/sim", "loadgen/workloads", "policies/index", "policies/rules"]
+    if not POLICIES[policy].peer:
+        folders.append("policies")
+    paths = sorted(
+        p for folder in folders for p in (root / folder).rglob("*") if p.suffix in (".py", ".yaml")
+    )
     return xxh3_128_hexdigest(b"".join(path.read_bytes() for path in paths))
