@@ -24,9 +24,10 @@ from loadgen.workloads.base import Traffic
 from policies.tuning import Tuning
 from replica.command.errors import UsageError
 
-_CURVE_SHARES = (0.2, 0.4, 0.6, 0.8, 1.0, 1.2, 1.5)
+_CURVE_SHARES = (0.2, 0.45, 0.7, 0.9, 1.2, 1.5)
 """Of the best knee: where every policy is simulated, so that the curves span the same loads."""
 _SHOWN_SHARE = 0.9
+_PRECISION = 0.06
 _LIVE_PRECISION = 0.12
 _LIVE_RUNS = 7
 
@@ -104,19 +105,22 @@ class Experiment:
         return run
 
     def _simulate_curves(self, contenders: list[Contender]) -> None:
-        loads = self._rounded(self._options.loads)
+        loads, near = self._rounded(self._options.loads), 0.0
         if not loads and contenders and self._traffic.scalable:
             # With as many users as requests, or all requests in one second, no load is any higher.
             start, highest = self._traffic.load, self._traffic.size or math.inf
             for contender in contenders:
                 points = self._points[contender.name]
-                for load in search(points, start, whole=self._traffic.closed, highest=highest):
+                for load in search(
+                    points, start, whole=self._traffic.closed, precision=_PRECISION, highest=highest
+                ):
                     self._simulate(contender, load)
                 start = self._best_knee() or start
             loads = self._rounded((self._best_knee() or start) * share for share in _CURVE_SHARES)
+            near = _PRECISION
         for contender in contenders:
             for load in loads:
-                if load not in self._points[contender.name]:
+                if all(abs(done - load) > near * load for done in self._points[contender.name]):
                     self._simulate(contender, load)
 
     def _best_knee(self) -> float:

@@ -94,9 +94,9 @@ def _size(test: SimulatedTest, scenario: Scenario, most: int) -> tuple[Size, Kne
         lambda load: size.summary if load == traffic.load else test.run(name, fleet, load).summary,
         traffic.load,
         whole=traffic.closed,
-        precision=0.08,
+        precision=0.12,
         step=1 + 1 / size.replicas,
-        most_runs=6,
+        most_runs=4,
     )
 
 

@@ -122,5 +122,6 @@ def describe_traffic(options: WorkloadOptions, targets: Targets, warmup: float) 
     return {
         "Traffic": " ".join(flags) or "the defaults",
         "Good means": f"first token within {targets.ttft_s:g} s, then {targets.tpot_s * 1000:g} ms a token",
+        "Rates": "goodput is per second of sending; throughput also counts the wait for the last replies",
         "Counted": f"all but the first {warmup:.0%} of requests" if warmup else "every request",
     }
