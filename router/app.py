@@ -28,7 +28,8 @@ from router.tenants.directory import Directory
 
 log = logging.getLogger(__name__)
 
-WARM_UP_SECS = 5.0
+WARM_UP_SECS = 20.0
+EARLY_REQUEST_SECS = 5.0
 
 
 class Router:
@@ -107,11 +108,13 @@ class Router:
 
     async def _warm_up(self) -> None:
         """The first request should find the index loaded, but a slow download must not keep it waiting."""
+        asyncio.get_running_loop().call_later(EARLY_REQUEST_SECS, self.gateway.warm.set)
         with suppress(TimeoutError):
             async with asyncio.timeout(WARM_UP_SECS):
                 await self.discovery.listed()
                 await self.fleet.settled()
         self.gateway.warm.set()
+        self.gateway.ready.set()
 
     def _pools(self) -> dict[str, Pool]:
         return {model: dispatcher.pool for model, dispatcher in self.catalog.dispatchers.items()}

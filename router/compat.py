@@ -29,9 +29,11 @@ IGNORED = _by_flag(
     {
         "costs are learned from traffic": """
             cache-threshold balance-abs-threshold balance-rel-threshold router-temperature kv-penalty-host
-            kv-penalty-external kv-penalty-disk kv-aware-session-affinity-ttl-secs assignment-mode max-idle-secs
+            kv-penalty-external kv-penalty-disk kv-aware-session-affinity-ttl-secs
+            assignment-mode max-idle-secs
             bucket-adjust-interval-secs enable-program-scheduling program-scheduling-config-json""",
-        "the index is as large as the replicas' caches": "max-tree-size eviction-interval eviction-interval-secs",
+        "the index is as large as the replicas' caches": """
+            max-tree-size eviction-interval eviction-interval-secs""",
         "the replicas are asked for this": """
             kv-event-block-size kv-event-model intra-node-data-parallel-size dp-aware enable-igw backend""",
         "replicas join whenever they are up": "worker-startup-timeout-secs worker-startup-check-interval",
@@ -57,8 +59,8 @@ IGNORED = _by_flag(
 REFUSED = _by_flag(
     {
         "kvroute has no prefill/decode disaggregation": """
-            vllm-pd-disaggregation pd-disaggregation prefill decode prefill-policy decode-policy prefill-selector
-            decode-selector pd-kv-events kv-connector vllm-discovery-address mini-lb""",
+            vllm-pd-disaggregation pd-disaggregation prefill decode prefill-policy decode-policy
+            prefill-selector decode-selector pd-kv-events kv-connector vllm-discovery-address mini-lb""",
         "kvroute runs no middleware or tools": """
             wasm-middleware wasm-middleware-sha256 wasm-middleware-route mcp-config-path""",
         "kvroute guards its admin port with --admin-key": """

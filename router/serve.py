@@ -54,7 +54,7 @@ async def _run(
     try:
         await router.start()
         if settings.listen_fd is not None:  # our predecessor serves until we can do as well
-            await router.gateway.warm.wait()
+            await router.gateway.ready.wait()
         await router.listen(main, admin, tls)
         _calm_collector()
         addresses = {"url": _url(main, tls is not None), "admin_url": _url(admin, False)}

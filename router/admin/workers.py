@@ -94,5 +94,6 @@ def _describe_engine(engine: Engine, fleet: Fleet) -> dict[str, Any]:
         "exact_index": cache.exact,
         "index_problem": cache.trust.cause and cache.trust.cause.explanation,
         "blocks": {tier.name.lower(): count for tier, count in cache.blocks().items()},
+        "learned": engine.dispatcher.pool.describe(engine),
         "events": fleet.feeds.status(engine)._asdict(),
     }

@@ -36,6 +36,7 @@ class Monitor:
         self._models_due = -inf
         self._troubles: dict[str, str] = {}
         self._doubts: dict[str, Cause | None] = {}
+        self._told_of_slow_tier = False
         self._tasks = Tasks()
         self._tasks.start(self._keep_asking())
         self._tasks.start(self._keep_watch())
@@ -70,7 +71,8 @@ class Monitor:
         due = since + min(interval, BUSY_PROBE_SECS)
         while not replica.wake.is_set():
             with suppress(TimeoutError):
-                await asyncio.wait_for(replica.wake.wait(), due - monotonic())
+                async with asyncio.timeout(due - monotonic()):
+                    await replica.wake.wait()
             if due >= since + interval or replica.attempts or replica.health.standing or not replica.engines:
                 return
             due = min(due + BUSY_PROBE_SECS, since + interval)
@@ -141,6 +143,12 @@ class Monitor:
         if gauges := metrics.gauges:
             engine.dispatcher.pool.observe(engine, gauges, monotonic())
             engine.dispatcher.poke()
+        if not self._told_of_slow_tier and engine.dispatcher.pool.describe(engine).get("fetch_is_slower"):
+            self._told_of_slow_tier = True
+            log.warning(
+                "fetching offloaded blocks is slower than recomputing them; consider turning that tier off",
+                extra={"replica": engine.name},
+            )
 
     def _retire(self) -> None:
         engines, self._replica.engines = self._replica.engines, []

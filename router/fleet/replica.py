@@ -3,6 +3,7 @@
 import asyncio
 import re
 import ssl
+from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from router.fleet.health import Health, Standing
 from router.fleet.models import Served, read_models
 from router.fleet.scrape import Scrape, read_metrics
 from router.http.messages import JSON
-from router.http.upstream import Fetched, Upstream
+from router.http.upstream import CONNECT_SECS, Fetched, Upstream
 from router.settings import Settings
 
 if TYPE_CHECKING:
@@ -74,8 +75,9 @@ class Replica:
         """As a fresh probe shows."""
         if self.health.died < since and not self.draining:
             self.wake.set()
-            await asyncio.wait([waiting := asyncio.ensure_future(self._probed.wait())], timeout=3)
-            waiting.cancel()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(CONNECT_SECS):
+                    await self._probed.wait()
         return self.health.died >= since
 
     async def ask_models(self) -> Served | None:

@@ -101,9 +101,10 @@ def read_metrics(text: bytes) -> Scrape:
         elif name == _ADAPTERS:
             if value >= newest:  # each series' value is the time when it was true
                 adapters, newest = labels.get("running_lora_adapters", ""), value
-        elif isfinite(value) and not labels.get("priority"):  # SGLang's totals have an empty one
-            if key := _FIELDS.get(name) or _SGLANG_MODES.get(labels.get("mode", "")):
-                engines[rank].values[key] = value
+        elif labels.get("priority") or not isfinite(value):  # SGLang's totals have an empty priority
+            continue
+        elif key := _FIELDS.get(name) or _SGLANG_MODES.get(labels.get("mode", "")):
+            engines[rank].values[key] = value
     started = _STARTED.search(text)
     return Scrape(
         started[1] if started else None, dict(engines), frozenset(filter(None, adapters.split(",")))

@@ -104,6 +104,10 @@ def replicas(gateway: Gateway) -> Iterator[Metric]:
         yield family(
             name, meaning, labels, ((key, getattr(fleet.feeds.status(e), field)) for key, e in engines)
         )
+    learned = (
+        ((*key, name), value) for key, e in engines for name, value in e.dispatcher.pool.describe(e).items()
+    )
+    yield family("replica_state", "What the policy has learned about it", (*labels, "name"), learned)
     faults = (((*key, fault), n) for key, e in engines for fault, n in e.tally.faults.items())
     yield family("replica_faults_total", "Tries that went wrong there", (*labels, "fault"), faults)
     blocks = (((*key, tier.name.lower()), n) for key, e in engines for tier, n in e.cache.blocks().items())

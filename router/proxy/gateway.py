@@ -58,7 +58,10 @@ class Gateway:
         self.max_retries = 0 if settings.disable_retries else settings.retry_max_retries
         self.resumes = settings.resume_streams
         self.timeout = settings.request_timeout_secs
+        self.ready = asyncio.Event()
+        """Indexes and tokenizers are loaded, or have had their time."""
         self.warm = asyncio.Event()
+        """Requests that came before that have waited long enough."""
         self.stopping = False
         self.observers: list[Callable[[Exchange], None]] = [self.stats.count]
         """Each sees every finished exchange."""
@@ -69,7 +72,7 @@ class Gateway:
         """Why this router should get no traffic."""
         if self.stopping:
             return "shutting down"
-        if not self.warm.is_set():
+        if not self.ready.is_set():
             return "starting"
         return None if any(engine.available for engine in self.fleet.engines) else "no replica is available"
 

@@ -236,6 +236,6 @@ async def rig(replicas=1, *flags):
         ports = [sock.getsockname()[1] for sock in sockets]
         await router.start()
         await router.listen(*sockets)
-        await router.gateway.warm.wait()
+        await router.gateway.ready.wait()
         http = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
         yield Rig(router, replicas, http, ports)
