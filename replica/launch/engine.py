@@ -35,7 +35,8 @@ def find_vllm(*, on_cpu: bool) -> Path:
 
 
 def cpu_environment(threads: int) -> dict[str, str]:
-    return {cpu.ENGINE: "1", "OMP_NUM_THREADS": str(threads)}
+    # Threads that spin while they wait for each other are many times slower on a busy machine.
+    return {cpu.ENGINE: "1", "OMP_NUM_THREADS": str(threads), "OMP_WAIT_POLICY": "PASSIVE"}
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,12 @@ def _small_files(name: str, revision: str | None) -> Path | None:
         raise UsageError(f"{name} does not exist")
     if ":" in name or os.environ.get("VLLM_USE_MODELSCOPE"):
         return None
-    return _download(name, revision, _SMALL_FILES)
+    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
+
+    disable_progress_bars()
+    folder = _download(name, revision, _SMALL_FILES)
+    enable_progress_bars()
+    return folder
 
 
 def _configuration(folder: Path) -> dict[str, Any]:

@@ -73,7 +73,8 @@ class Plan:
             port=address[1],
             sockets=folder / str(number),
             gpus=self.gpu_groups[number],
-            threads=min(max(1, host.cores() // len(self.gpu_groups)), MOST_THREADS),
+            # One core is left for the router and vLLM's API servers.
+            threads=min(max(1, (host.cores() - 1) // len(self.gpu_groups)), MOST_THREADS),
             offload_bytes=self.offload_bytes,
             max_sequences=self.max_sequences,
             drain_secs=drain_secs,

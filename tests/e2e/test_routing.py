@@ -42,11 +42,6 @@ def feeds(router):
     return [target["events"]["kind"] for worker in workers(router) for target in worker["targets"]]
 
 
-def has_loaded(router, kind):
-    """On a busy machine a router stops waiting for these, and says that it is ready without them."""
-    router.wait_until(lambda: "tokenizer loaded" in router.log and feeds(router) == [kind] * 2)
-
-
 def make_it_publish(url):
     """A router trusts a replica's events only once it has seen one."""
     with client_for(url) as client:
@@ -75,7 +70,7 @@ def test_later_turns_hit_as_expected_and_a_new_router_knows_where(request, vllm_
     for each in vllm_pair:
         make_it_publish(each.url)
     with run_router(*flags) as router:
-        has_loaded(router, kind)
+        router.wait_until(lambda: feeds(router) == [kind] * 2)
         chats = converse(router)
         # A replica that is busy with one chat makes the next begin on the other.
         on_each = {chat.turns[0].replica: chat for chat in chats}
@@ -91,7 +86,6 @@ def test_later_turns_hit_as_expected_and_a_new_router_knows_where(request, vllm_
     # Each is a new router's very first request, and no fixed choice is right for both.
     for chat in on_each.values():
         with run_router(*flags) as router, client_for(router.url) as client:
-            has_loaded(router, kind)
             chat.say(client)
 
     chats += on_each.values()
@@ -114,8 +108,6 @@ def test_round_robin_computes_far_more_of_the_same_chats(from_engines):
     def computed_in_later_turns(policy):
         with run_router(*from_engines, "--policy", policy) as router:
             router.wait_until(lambda: len(workers(router)) == 2)
-            if policy == "cache_aware":
-                router.wait_until(lambda: "tokenizer loaded" in router.log)
             chats = converse(router)
         later = [turn for chat in chats for turn in chat.turns[1:]]
         return sum(turn.prompt_tokens - turn.cached_tokens for turn in later)
@@ -143,8 +135,6 @@ def test_up_serves_through_a_new_router_and_a_killed_replica_and_leaves_nothing(
         )
         up.popen.send_signal(signal.SIGHUP)
         up.wait_for_log("the new router has taken over")
-        up.wait_for_log("tokenizer loaded", times=2)
-        up.wait_until(lambda: "direct" in feeds(up))
         chat.say(client)
         assert list(story)[-1].choices[0].finish_reason == "length"
         assert_each_later_turn_hit([chat])
