@@ -15,7 +15,7 @@ def data_of(event: bytes) -> bytes:
 def parse(decoder: "msgspec.json.Decoder[T]", data: bytes) -> T | None:
     try:
         return decoder.decode(data)
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return None
 
 

@@ -68,7 +68,7 @@ class Items:
         data = bytes(raw)
         if data.startswith(b'"'):
             return [_decode(data)]
-        if data[1:].lstrip()[:1].isdigit():
+        if data[1:256].lstrip()[:1].isdigit():
             return [await self._ids(data)]
         batch = _decode_list(data)
         self._pace.limit(len(batch), MOST_ITEMS_ON_LOOP)

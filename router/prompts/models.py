@@ -29,12 +29,19 @@ class Model:
     def __init__(self, spec: ModelSpec, caches: Caches, threads: Executor | None = None) -> None:
         definition = spec.definition
         self.spec = spec
-        encoder = load_encoder(definition.library, definition.text, on_loop=threads is not None)
+        self._encoder = encoder = load_encoder(
+            definition.library, definition.text, on_loop=threads is not None
+        )
         self.tokenizer = Incremental(encoder, definition.cuts, caches.steps, threads)
         self._templates = {
             name: Template(source, style, spec.defaults, caches.renders)
             for name, (source, style) in spec.templates.items()
         }
+        self.warm_up()
+
+    def warm_up(self) -> None:
+        """A tokenizer builds tables on first use, and more on its first use in each thread."""
+        self._encoder.encode("Warm up, 1 \u4e8c \u0442\u0440\u0438.", False)
 
     def template(self, has_tools: bool) -> Template:
         template = (has_tools and self._templates.get("tool_use")) or self._templates.get("default")

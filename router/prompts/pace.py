@@ -11,6 +11,10 @@ class TooHeavyError(Exception):
     """This would hold the event loop for too long, so it belongs in the helper process."""
 
 
+class UnfinishedError(TooHeavyError):
+    """The work ran out of time, but kept what it had done: another try will get further."""
+
+
 class Pace:
     __slots__ = ("deadline", "on_loop", "until")
 

@@ -4,7 +4,6 @@ import asyncio
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from time import monotonic
 from typing import Any
 
 from router.apis.base import Api
@@ -24,6 +23,7 @@ __all__ = ["FALLBACK_CAUSES", "PromptReader", "edit"]
 FALLBACK_CAUSES = ("no_tokenizer", "no_template", "unsupported", "render_error", "deadline", "unreadable")
 MOST_BYTES_ON_LOOP = 2 << 20
 LOAD_SECS = 120.0
+_LEAST_HELPER_SECS = 1.0  # a new helper costs more than letting this one finish
 
 
 class PromptReader:
@@ -67,13 +67,18 @@ class PromptReader:
                 spec = await self._loader.describe(Describe(source, self._options, LOAD_SECS))
                 if isinstance(spec, str):
                     return f"cannot load the tokenizer of {source}: {spec}"
-                model = await self.build(spec._replace(max_tokens=max_model_len))
+                try:
+                    model = await self.build(spec._replace(max_tokens=max_model_len))
+                except Exception as error:
+                    return f"cannot load the tokenizer of {source}: {type(error).__name__}"
                 self._by_source[source, max_model_len] = model
             self.add(names, model)
         return model.spec.problem and f"cannot render the chats of {source}: {model.spec.problem}"
 
     async def build(self, spec: ModelSpec) -> Model:
-        return await asyncio.to_thread(Model, spec, self._caches, self._threads)
+        model = await asyncio.to_thread(Model, spec, self._caches, self._threads)
+        model.warm_up()
+        return model
 
     def add(self, names: Sequence[str], model: Model) -> None:
         self._models.add(names, model)
@@ -100,7 +105,7 @@ class PromptReader:
                 await add_text(call, opened, self._caches, pace)
         except TooHeavyError:
             known = {name: headers[name] for name in HEADERS if name in headers}
-            secs = max(deadline - monotonic(), 0.001)
+            secs = max(self._deadline, _LEAST_HELPER_SECS)
             job = Read(api, known, salting, self._max_body_bytes, self._cache_bytes, secs)
             call = await self._helper.read(job, body, self._specs, deadline)
         if call.fallback is not None:

@@ -15,14 +15,17 @@ from router.prompts.conversation import TEXT, Conversation, Texts
 from router.prompts.files import ModelSpec
 from router.prompts.items import Items
 from router.prompts.models import Caches, Model
-from router.prompts.pace import Pace, TooHeavyError
+from router.prompts.pace import Pace, TooHeavyError, UnfinishedError
 from router.prompts.tokens.incremental import Piece
 
 HEADERS = (b"content-encoding", b"content-type", b"x-session-id", b"x-vllm-priority")
 """The only ones that reading looks at."""
 
 _SECRET = secrets.randbits(60)
+_MOST_RENDERS = 6
 _MOST_NAME_CHARS = 1024
+_MOST_OUTPUT_TOKENS = 1 << 24
+_MOST_SEQUENCES = 1 << 14
 
 
 def begin_call(opened: Opened, body: list[bytes], headers: Mapping[bytes, bytes]) -> Call:
@@ -34,9 +37,13 @@ def begin_call(opened: Opened, body: list[bytes], headers: Mapping[bytes, bytes]
         return call
     call.model = fields.model
     call.streamed = bool(fields.stream)
-    call.max_tokens = fields.output_limit()
-    call.sequences = max(fields.sequences(), 1)
-    call.priority = fields.priority
+    # The engine will refuse absurd numbers, but until then they count as load.
+    if (limit := fields.output_limit()) is not None and 0 <= limit <= _MOST_OUTPUT_TOKENS:
+        call.max_tokens = limit
+    if 1 < (sequences := fields.sequences()) <= _MOST_SEQUENCES:
+        call.sequences = sequences
+    if fields.priority is not None and fields.priority.bit_length() < 64:
+        call.priority = fields.priority
     call.salt = fields.cache_salt or None
     call.previous_response = fields.previous_response_id
     session = (
@@ -45,7 +52,7 @@ def begin_call(opened: Opened, body: list[bytes], headers: Mapping[bytes, bytes]
     call.session = session[:_MOST_NAME_CHARS] if session else None
     if b"x-vllm-priority" in headers:
         with suppress(ValueError):
-            call.priority = int(headers[b"x-vllm-priority"][:20])
+            call.priority = int(headers[b"x-vllm-priority"][:18])
     return call
 
 
@@ -99,7 +106,12 @@ async def _prompts(
     assert isinstance(conversation, Conversation)
     if pace.due():
         await pace.pause()
-    return [template.render(conversation, pace.on_loop)], conversation.add_special_tokens
+    for _ in range(_MOST_RENDERS):
+        try:
+            return [template.render(conversation, pace.on_loop)], conversation.add_special_tokens
+        except UnfinishedError:
+            await pace.pause()
+    raise TooHeavyError
 
 
 async def _tokenize(

@@ -63,7 +63,7 @@ def open_body(
         else:
             try:
                 fields = api.decode(data)
-            except ValueError:
+            except (msgspec.DecodeError, ValueError):
                 pace.limit(len(data), _MOST_SCANNED_ON_LOOP)
                 fields, data, faithful = _open_odd_json(api, data, salting is not None)
         if salting is not None and api.salt_fields:
@@ -103,7 +103,7 @@ def _open_odd_json(api: Api, data: bytes, will_salt: bool) -> tuple[Fields | Non
 def _fits(api: Api, key: str, value: bytes) -> bool:
     try:
         api.decode(join([(key, value)]))
-    except ValueError:
+    except (msgspec.DecodeError, ValueError):
         return False
     return True
 

@@ -19,7 +19,7 @@ from router.prompts.pace import Pace
 from router.prompts.reading import add_text, add_tokens, begin_call, check_salting
 
 MAX_MEMORY_BYTES = 3 << 30
-_DESCRIBE_CPU_SECS = 20
+_DESCRIBE_CPU_SECS = 40
 
 
 def main() -> None:
@@ -85,7 +85,7 @@ class _Helper:
         as_text.fallback = PENDING if has_tokens else as_text.fallback
         keep, tail = opened.splice or (None, b"")
         self._reply(as_text, keep, tail)
-        if has_tokens:
+        if has_tokens and job.secs:
             if spec is not None and id(spec) not in self._models:
                 self._models[id(spec)] = Model(spec, caches)
             _alarm(job.secs)

@@ -74,7 +74,7 @@ class Helper:
         """Waits for the edits and the text however late they are, and for the tokens until `deadline`."""
         opened: Future[Call] = Future()
         try:
-            whole = self._thread.submit(self._read, job, body, specs, opened)
+            whole = self._thread.submit(self._read, job, body, specs, deadline, opened)
             call = await asyncio.wait_for(asyncio.wrap_future(opened), _MOST_WAIT_SECS)
         except (OSError, EOFError, RuntimeError) as error:
             if isinstance(error, TimeoutError):
@@ -124,10 +124,12 @@ class Helper:
         return answer
 
     def _read(
-        self, job: Read, body: list[bytes], specs: ByName[ModelSpec], opened: Future[Call]
+        self, job: Read, body: list[bytes], specs: ByName[ModelSpec], deadline: float, opened: Future[Call]
     ) -> Call | None:
         if not opened.set_running_or_notify_cancel():
             return None
+        if monotonic() > deadline:  # nobody would wait for the tokens, and others are waiting for us
+            job = job._replace(secs=0)
         try:
             try:
                 call = self._open(job, body, specs)
@@ -140,7 +142,7 @@ class Helper:
             opened.set_exception(error)
             return None
         opened.set_result(copy(call))
-        if call.fallback != PENDING:
+        if call.fallback != PENDING or not job.secs:
             return None
         try:
             exact = self._answer([])

@@ -30,6 +30,7 @@ class Read(NamedTuple):
     max_body_bytes: int
     cache_bytes: int
     secs: float
+    """For making the tokens. With 0 they are not made, and no second answer comes."""
 
 
 PENDING = "deadline"  # as it will stand if the second answer never comes

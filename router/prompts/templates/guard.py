@@ -14,7 +14,7 @@ from jinja2.filters import do_replace, do_trim, sync_do_join
 from jinja2.nodes import EvalContext
 
 from router.prompts.cache import Cache, Value
-from router.prompts.pace import TooHeavyError
+from router.prompts.pace import TooHeavyError, UnfinishedError
 from router.prompts.templates.sandbox import Sandbox, to_json
 from router.prompts.templates.survey import GUARDED_METHODS
 from router.prompts.tokens.incremental import Piece
@@ -22,7 +22,7 @@ from router.prompts.tokens.incremental import Piece
 # One stands for all: they differ only in their error messages, which we never show.
 UNDEFINED = Undefined()
 
-_UNWATCHED_SECS, _WATCHED_SECS = 0.001, 0.004
+_UNWATCHED_SECS, _WATCHED_SECS = 0.001, 0.003
 _MOST_CHARS_ON_LOOP = 1 << 22
 _CONTAINERS = (list, tuple, dict)
 _SCALARS = (int, float, NoneType, Undefined)
@@ -70,7 +70,7 @@ class Guard:
         self._cpu_until: float | None = None
         self.wrote = False
         """The current pass of a loop has changed an outer namespace."""
-        self._hid_state = False
+        self._hid_state = self._remembered = False
 
     def check_time(self) -> None:
         """Called once `until` has passed. It counts CPU time, so a busy machine cuts no render short."""
@@ -78,7 +78,7 @@ class Guard:
         if self._cpu_until is None:
             self._cpu_until = used + _WATCHED_SECS
         elif used >= self._cpu_until:
-            raise TooHeavyError
+            raise UnfinishedError if self._remembered else TooHeavyError
         self.until = monotonic() + self._cpu_until - used
 
     def _allow(self, chars: float) -> None:
@@ -113,6 +113,7 @@ class Guard:
         if key is not None and type(item) is dict and not (self.wrote or self._hid_state):
             # The entry holds the item, so that its id stays its own.
             self._memo.put(key, Value((text, item)), size)
+            self._remembered = True
         return text
 
     def concat(self, parts: list[str]) -> str:

@@ -108,6 +108,15 @@ async def test_a_greedy_template_costs_one_request_its_tokens(greed, cause):
     reader.close()
 
 
+async def test_a_late_body_still_gets_its_edits_and_text():
+    reader = await reader_with(spec_with(AGENT), deadline=0)
+    for _ in range(2):
+        call = await read(reader, CHAT, saying("word " * 500_000), salting=Salting(b"k", "g"))
+        assert (call.fallback, call.tokens[:12]) == ("deadline", b"\n<user>\nword")
+        assert json.loads(b"".join(call.body)) == {**saying("word " * 500_000), "cache_salt": call.salt}
+    reader.close()
+
+
 def test_the_helper_ends_with_the_router():
     script = """
 import asyncio, os

@@ -44,6 +44,10 @@ async def test_fields():
     assert (call.priority, call.salt, call.session) == (2, "s", "k")
     call = await read(PromptReader(), CHAT, body, {b"x-session-id": b"h", b"x-vllm-priority": b"-4"})
     assert (call.priority, call.session) == (-4, "h")
+    call = await read(
+        PromptReader(), CHAT, body | {"max_completion_tokens": -1, "n": 2**40, "priority": 2**70}
+    )
+    assert (call.max_tokens, call.sequences, call.priority) == (None, 1, None)
     call = await read(PromptReader(), COMPLETIONS, {"prompt": [[1], [2, 3], [4]], "n": 2})
     assert (ids(call), call.extra_tokens, call.sequences, call.max_tokens) == ([1], 3, 6, 16)
     call = await read(

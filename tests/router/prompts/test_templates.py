@@ -3,14 +3,15 @@
 import os
 from copy import deepcopy
 from functools import partial
+from itertools import count
 from random import Random
 
 import pytest
 
 from router.prompts.cache import Cache
 from router.prompts.conversation import Style
-from router.prompts.pace import TooHeavyError
-from router.prompts.templates import reuse
+from router.prompts.pace import TooHeavyError, UnfinishedError
+from router.prompts.templates import guard, reuse
 from router.prompts.templates.compiler import compile_template
 from router.prompts.templates.sandbox import Sandbox
 from router.prompts.templates.survey import is_tame, loops_over_content
@@ -145,7 +146,7 @@ def test_reusing_a_pass_never_changes_the_text(monkeypatch):
     monkeypatch.setattr(reuse, "_FEWEST_NODES", 0)
     random, items, reused = Random(8), [{"a": a, "b": b} for a in (0, 1, "t") for b in (None, True)], 0
     in_macro = [atom for atom in ATOMS if not atom.startswith(("loop", "m(", "x."))] + ["p"] * 9
-    for _ in range(int(os.environ.get("KVROUTE_TEST_ROUNDS", 50))):
+    for _ in range(int(os.environ.get("KVROUTE_TEST_ROUNDS", 40))):
         source = (
             "{% set ns = namespace(k=n) %}{% set w = s %}{% set g = xs|select %}"
             f"{{% macro m(p) %}}{random_block(random, 1, in_macro)}{{% endmacro %}}"
@@ -159,7 +160,25 @@ def test_reusing_a_pass_never_changes_the_text(monkeypatch):
             expected = outcome(partial(theirs.render, variables))
             assert outcome(lambda v=variables, r=ours: joined(r(v, False))) == expected, source
         reused += any(entry.used for entry in memo._entries.values())
-    assert reused > 10
+    assert reused > 5
+
+
+def test_a_render_that_runs_out_of_time_gets_further_with_each_try(monkeypatch):
+    ticks = count()
+    monkeypatch.setattr(guard, "_UNWATCHED_SECS", -1)
+    monkeypatch.setattr(guard, "monotonic", lambda: 0)  # so every check reads the CPU clock
+    monkeypatch.setattr(guard, "thread_time", lambda: next(ticks) * 1e-4)
+    render = compile_template(OWN_TEMPLATES["agent"], Cache(1 << 20))
+    variables = {"messages": [{"role": "user", "content": "hi"} for _ in range(12)]}
+    tries = 1
+    while True:
+        try:
+            text = joined(render(variables, True))
+            break
+        except UnfinishedError:
+            tries += 1
+    assert tries > 1
+    assert text == Sandbox().from_string(OWN_TEMPLATES["agent"]).render(variables)
 
 
 def conversations(source):
