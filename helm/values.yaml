@@ -26,6 +26,8 @@ vllm:
   offloading:
     enabled: true  # host memory as a second cache tier
     sizeGi: 0  # default: half of memoryGi, or what the engine leaves if that is less
+  # vLLM's default on large GPUs, 1,024, is more than a hybrid model has states for, and it would not start.
+  maxSequences: 256  # 0 leaves it to vLLM
   # Any volume source, for weights and compiled kernels. The default, an emptyDir, fills again for each pod.
   cacheVolume: {}
   extraArgs: []  # for `vllm serve`

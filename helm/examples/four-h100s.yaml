@@ -10,8 +10,6 @@ vllm:
     - --reasoning-parser=qwen3
     - --enable-auto-tool-choice
     - --tool-call-parser=qwen3_coder
-    # Each running request of this hybrid model needs a state, and vLLM's default of 1,024 do not fit.
-    - --max-num-seqs=256
   # To download the weights once, make a claim of 100Gi. On one node, ReadWriteOnce will do.
   # cacheVolume:
   #   persistentVolumeClaim: {claimName: models}

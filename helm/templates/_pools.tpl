@@ -66,6 +66,9 @@ shared: {{ $ownConnector | empty | ternary (add $offloaded (max 1 (mul 2 .gpus))
 - --shutdown-timeout=20  # for a request that came after it
 - --disable-uvicorn-access-log
 - {{ printf "--kv-events-config=%s" (toJson $events) | squote }}
+{{- if and $pool.maxSequences (not (include "kvroute.given" (list $pool "max-num-seqs"))) }}
+- --max-num-seqs={{ $pool.maxSequences }}
+{{- end }}
 {{- if and (gt (int $pool.gpus) 1) (not (include "kvroute.given" (list $pool "tp|pp|tensor-parallel(-size)?|pipeline-parallel(-size)?"))) }}
 - --tensor-parallel-size={{ $pool.gpus }}
 {{- end }}

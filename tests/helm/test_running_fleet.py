@@ -242,4 +242,6 @@ def test_vllm_finishes_a_stream_before_it_is_stopped_and_its_publisher_outlives_
     assert pod.processes["publisher"].popen.poll() is None
     fleet.settle()
     assert [process.popen.returncode for process in pod.processes.values()] == [0, 0]
-    assert "draining in-flight requests" not in pod.logs()  # the hook left nothing for vLLM's own timeout
+    log = pod.logs(last=100_000)
+    assert "shutdown triggered" in log
+    assert "draining in-flight requests" not in log  # the hook left nothing for vLLM's own timeout

@@ -124,9 +124,9 @@ class Pod:
     def url(self, port):
         return f"http://{self.address}:{self.port(port)}"
 
-    def logs(self):
-        parts = (f"--- {self.name}/{name}\n{each.log[-3000:]}" for name, each in self.processes.items())
-        return self._final_logs or "\n".join(parts)
+    def logs(self, last=3000):
+        logs = self._final_logs or {name: process.log for name, process in self.processes.items()}
+        return "\n".join(f"--- {self.name}/{name}\n{log[-last:]}" for name, log in logs.items())
 
     def run(self, stack):
         self._space.create(
@@ -143,7 +143,8 @@ class Pod:
             if self.deleted.is_set() and not self._kubelet.closing.is_set():
                 self._terminate(sidecars)
         finally:
-            self.ready, self._final_logs = False, self.logs()
+            self.ready = False
+            self._final_logs = {name: process.log for name, process in self.processes.items()}
 
     def _live(self):
         while not (self.deleted.wait(TICK_SECS) or self._kubelet.closing.is_set()):
