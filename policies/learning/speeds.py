@@ -18,6 +18,7 @@ STRETCH_TOKENS = 8
 CLEAN, CROWDED, BLIND = 0.15, 0.4, 0.6
 """Noise in a sample: alone on its engine, among other prefills, and from a reply that was not streamed."""
 LEAST_TOKEN_SECS = 2e-6
+PROOFS = 3
 
 
 class Speeds:
@@ -28,6 +29,13 @@ class Speeds:
         self._prefill_at = self._decode_at = self._streamed_at = -inf
         self._fetched = (False, False)
         """Whether a fetch from the host tier, and one from disk, has been timed."""
+        self._usual = 0.0
+        self._proofs = 0
+        self.leeway = 0.0
+        """The backlog that a target may have until it is proven that prompts queue behind each other.
+
+        A server that is merely slow to answer looks like one that prefills slowly, until it is sent more.
+        """
         self.known = False
         """Whether anything has been measured."""
         self._publish()
@@ -60,6 +68,8 @@ class Speeds:
         if now - self._prefill_at < SAMPLE_SECS and self._prefill.samples > SETTLED:
             return
         self._prefill_at = now
+        if self._proofs < PROOFS:
+            self._test_queueing(booking, now - booking.sent)
         crowded = booking.ahead is not None or target.prefilling or target.foreign or target.mirrors
         amounts = _prefill_amounts(booking)
         expected = self._prefill.predict(amounts)
@@ -70,6 +80,14 @@ class Speeds:
         self._fetched = (self._fetched[0] or match.host > 0, self._fetched[1] or match.disk > 0)
         self.known = True
         self._publish()
+
+    def _test_queueing(self, booking: Booking, seconds: float) -> None:
+        backlog = booking.due - booking.work - booking.sent
+        if booking.ahead is None:
+            self._usual += (seconds - self._usual) * (0.2 if self._usual else 1)
+        elif backlog > 2 * self._usual and seconds > 0.7 * backlog:
+            self._proofs += 1
+        self.leeway = 3 * self._usual if self._proofs < PROOFS else 0.0
 
     def time_steps(self, target: Target, now: float) -> None:
         """Learn from the target's stretch of pure decoding, if it has lasted long enough."""
@@ -98,14 +116,18 @@ class Speeds:
         prompt, batch = _prefill_amounts(booking), (1, target.sequences, target.context)
         prefill, step = self._prefill.predict(prompt), self._decode.predict(batch)
         # Prompts that came after it took their time out of its decoding.
-        prefills = prefill + target.worked - booking.worked
-        total = prefills + (tokens - 1) * step
-        ratio, share = (now - booking.sent) / total, prefills / total
+        prefills, decoding = prefill + target.worked - booking.worked, max(tokens - 1, 1) * step
+        ratio, share = (now - booking.sent) / (prefills + decoding), prefills / (prefills + decoding)
         if self._prefill.samples:
             target.prefill_pace.learn(ratio)
             target.decode_pace.learn(ratio)
-        self._prefill.learn(prompt, prefill * ratio, BLIND / max(share, 0.3))
-        self._decode.learn(batch, step * ratio, BLIND / max(1 - share, 0.3))
+            # Either part may be to blame for all of the error, and the larger part is the surer witness.
+            self._prefill.learn(prompt, prefill * ratio ** (1 / max(share, 0.2)), CROWDED / share)
+            ratio *= (prefills + decoding) / (prefills * self._prefill.predict(prompt) / prefill + decoding)
+            self._decode.learn(batch, step * ratio ** (1 / max(1 - share, 0.2)), CROWDED / max(1 - share, 0.01))
+        else:
+            self._prefill.learn(prompt, prefill * ratio, BLIND)
+            self._decode.learn(batch, step * ratio, BLIND)
         self.known = True
         self._publish()
 

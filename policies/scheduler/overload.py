@@ -7,7 +7,7 @@ from policies.scheduler.goals import Goals
 from policies.scheduler.queue import Queue
 
 LASTING_TTFTS = 3
-FEWEST_PER_TARGET = 2
+FEWEST, FEWEST_PER_TARGET = 12, 2
 """A handful of waiting requests is no overload, however slow the engines are."""
 RETRY_AFTER_SECS = (1.0, 30.0)
 
@@ -33,7 +33,7 @@ class Overload:
         waiting = len(self._queue.tickets) + sum(max(len(t.prefilling), t.gauges.waiting) for t in targets)
         seconds = self._queue.seconds + sum(b.work for target in targets for b in target.prefilling)
         self._backlog = seconds / (len(targets) or 1)
-        if self._backlog < self._goals.ttft or waiting <= FEWEST_PER_TARGET * len(targets):
+        if self._backlog < self._goals.ttft or waiting <= max(FEWEST, FEWEST_PER_TARGET * len(targets)):
             self._since = inf
         else:
             self._since = min(self._since, now)

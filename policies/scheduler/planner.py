@@ -93,7 +93,10 @@ class Planner:
         if offer.eviction and now < ticket.due and self._is_harmful(offer, waited):
             return Obstacle.WORKING_SET
         backlog = max(0.0, target.busy_until - now) + self._claims.get(target, 0.0)
-        if backlog > LEAD * goals.ttft and backlog + offer.work > SHORT * goals.ttft:
+        if (
+            backlog > max(LEAD * goals.ttft, self._fleet.speeds.leeway)
+            and backlog + offer.work > SHORT * goals.ttft
+        ):
             return Obstacle.BACKLOG
         if target in self._contested and (
             (ticket.late and pressure) or self._contested[target] != ticket.line
@@ -127,7 +130,7 @@ class Planner:
     def opens_at(self, now: float) -> float:
         """When a target's backlog will first let it take a job; not later than now if one can already."""
         earliest = min((t.busy_until for t in self._fleet.targets if t.available), default=now)
-        return earliest - SHORT * self._goals.ttft
+        return earliest - max(SHORT * self._goals.ttft, self._fleet.speeds.leeway)
 
     def is_full(self) -> bool:
         """Whether jobs in time are waiting for every target."""

@@ -1,0 +1,30 @@
+import pytest
+
+from policies.learning.replies import BUCKET_BITS, Replies
+from tests.support.pools import job, make_pool, serve
+
+
+def test_reply_lengths_follow_the_traffic():
+    replies = Replies()
+    for n in range(1000):
+        replies.add(100 if n % 4 else 900)
+    assert replies.mean == pytest.approx(300, rel=0.05)
+    assert replies.longer[500 >> BUCKET_BITS] == pytest.approx(0.25, abs=0.02)
+    replies.add(10**7)
+    assert min(replies.longer) > 0
+
+
+@pytest.mark.parametrize(
+    ("pieces", "conversational"),
+    [
+        (lambda n: [("system", 500), (n % 5, 200 * (1 + n // 5))], True),
+        (lambda n: [("system", 2000), (n, 16 + n % 40)], False),
+        (lambda n: [(f"tenant {n % 5}", 2000), (n, 600)], False),
+    ],
+)
+def test_conversations_are_told_from_shared_prefixes(pieces, conversational):
+    pool = make_pool()
+    for n in range(120):
+        serve(pool, job(*pieces(n), now=2.0 * n))
+    share = pool.status(240.0)["conversational"]
+    assert share > 0.8 if conversational else share < 0.1
