@@ -1,0 +1,1 @@
+"""Why the cache missed: the accounting, with no I/O."""

@@ -1,0 +1,1 @@
+"""What the router can tell an operator about their traffic."""
