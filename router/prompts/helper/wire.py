@@ -39,7 +39,7 @@ PENDING = "deadline"  # as it will stand if the second answer never comes
 def send(pipe: IO[bytes], message: Any, *blobs: Sequence[bytes]) -> None:
     """Each blob is given in pieces. Blobs are not pickled, so they are copied without the GIL."""
     head = pickle.dumps((message, [sum(map(len, blob)) for blob in blobs]))
-    pipe.write(struct.pack("<Q", len(head)) + head)
+    pipe.writelines([struct.pack("<Q", len(head)), head])
     for blob in blobs:
         pipe.writelines(blob)
     pipe.flush()
