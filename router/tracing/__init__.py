@@ -1,0 +1,1 @@
+"""OpenTelemetry spans. The SDK is imported only when they are turned on."""
