@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import re
 import resource
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +13,8 @@ from loadgen.client.prompts import Call
 from loadgen.client.reply import Reply
 from loadgen.results import REFUSED, Result
 
+TOO_LONG = "over_context"
+_TOO_LONG_WORDS = re.compile(rb"context.(length|size|window)|maximum model length|max_model_len")
 OUT_OF_SOCKETS = "client_out_of_sockets"
 _LONGEST_REPLY = 128 << 20
 _LONGEST_RETRY_SECS = 60.0
@@ -58,7 +61,8 @@ async def send(
                 result.error = REFUSED if response.status == 429 else f"http_{response.status}"
                 with suppress(ValueError):
                     retry_after = min(_LONGEST_RETRY_SECS, float(response.headers.get("Retry-After", "")))
-                await response.read()
+                if _TOO_LONG_WORDS.search(await response.read()) and response.status == 400:
+                    result.error = TOO_LONG
     except TimeoutError:
         result.error = "timeout"
     except aiohttp.ClientConnectorError as error:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import aiohttp
 import numpy as np
 
-from loadgen.client.connection import send
+from loadgen.client.connection import TOO_LONG, send
 from loadgen.client.probe import Server
 from loadgen.client.prompts import PromptWriter
 from loadgen.report.runs import ClientLoad
@@ -16,7 +16,6 @@ from loadgen.results import REFUSED, Result
 from loadgen.workloads.base import ClosedLoop, OpenLoop, Request, Workload
 from loadgen.workloads.ideal import IdealCache
 
-TOO_LONG = "over_context"
 _RETRIES = 2
 """A user who is refused tries again, as the SDKs do. Each try is a result."""
 _BURST = 64

@@ -11,8 +11,8 @@ from typing import Any
 from rich.markup import escape
 from rich.progress import Progress
 
-from loadgen.client.connection import OUT_OF_SOCKETS, open_session
-from loadgen.client.driver import TOO_LONG, Driver
+from loadgen.client.connection import OUT_OF_SOCKETS, TOO_LONG, open_session
+from loadgen.client.driver import Driver
 from loadgen.client.options import ClientOptions
 from loadgen.client.probe import Server, is_emulated, probe
 from loadgen.client.prompts import PromptWriter
@@ -101,9 +101,8 @@ def _notes(run: Run, server: Server, in_flight: int) -> Iterator[str]:
         yield "The client was the bottleneck: it ran out of sockets. Raise `ulimit -n`."
     if too_long := summary.error_kinds.get(TOO_LONG):
         yield (
-            f"{too_long:,} requests exceed the server's context of {server.context:,} tokens. "
-            "They were not sent and count as errors; "
-            f"leave them out with --max-context {server.context}, or use --length-scale."
+            f"{too_long:,} requests exceed the server's context, and count as errors. "
+            f"Leave them out with --max-context {server.context or 'TOKENS'}, or use --length-scale."
         )
     if summary.errors:
         yield "Errors: " + ", ".join(f"{count:,} {kind}" for kind, count in summary.error_kinds.items()) + "."

@@ -48,6 +48,8 @@ class PlainServer:
         if any(name in body for name in self.unknown_fields):
             raise web.HTTPBadRequest(text="unknown field")
         self.bodies.append(body)
+        if self.context and prompt_length(body) > self.context:
+            raise web.HTTPBadRequest(text=f"maximum context length is {self.context} tokens")
         probing = len(self.bodies) <= PROBES
         step = self.script.pop(0) if self.script and not probing else None
         if isinstance(step, int):

@@ -93,6 +93,13 @@ async def test_a_prompt_over_the_context_is_counted_and_not_sent():
     assert any("--max-context 100" in note for note in run.notes)
 
 
+async def test_the_server_judges_the_length_of_recorded_text():
+    requests = [request((1, 200), body={"prompt": "word " * words}) for words in (50, 150)]
+    async with PlainServer(context=100).running() as server:
+        run = await play(server.url, requests, users=1)
+    assert [result.error for result in run.results] == [None, "over_context"]
+
+
 @pytest.mark.parametrize("unknown", [("ignore_eos",), ("ignore_eos", "stream_options")])
 async def test_a_strict_server_gets_only_what_it_knows(unknown):
     async with PlainServer(unknown_fields=unknown).running() as server:
