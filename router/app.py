@@ -13,10 +13,13 @@ from router.admin.control import Control, MetricSource
 from router.admin.explain import Explain
 from router.admin.server import AdminServer
 from router.admin.workers import Workers
+from router.dashboard.dashboard import Dashboard
 from router.discovery.discovery import Discovery
+from router.doctor.doctor import Doctor
 from router.fleet.catalog import Catalog
 from router.fleet.membership import Fleet
 from router.http.server import Limits, Server
+from router.insight.insight import Insight
 from router.metrics import export
 from router.prompts.reader import PromptReader
 from router.proxy.gateway import Gateway
@@ -25,6 +28,7 @@ from router.sync.feeds import Feeds
 from router.sync.routers import Routers
 from router.tasks import Tasks
 from router.tenants.directory import Directory
+from router.tracing.tracing import Tracing
 
 log = logging.getLogger(__name__)
 
@@ -36,20 +40,14 @@ class Router:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.tenants = Directory(settings)
-        self.reader = PromptReader(
-            deadline=settings.tokenize_timeout_secs,
-            chat_template=settings.chat_template,
-            content_format=settings.chat_template_content_format,
-            template_kwargs=settings.default_chat_template_kwargs,
-            max_body_bytes=settings.max_payload_size,
-        )
-        password = settings.redis_password.get_secret_value() if settings.redis_password else None
-        self.feeds = Feeds(settings.redis_url, password)
-        self.catalog = Catalog(settings.policy, _tuning(settings), self.reader, settings.tokenizer)
-        self.fleet = Fleet(settings, self.catalog, self.feeds)
+        self.fleet, self.reader = new_fleet(settings)
+        self.feeds, self.catalog = self.fleet.feeds, self.fleet.catalog
         self.discovery = Discovery(settings, self.fleet)
         self.routers = Routers(self.feeds, self._pools, self._heard)
         self.gateway = Gateway(settings, self.fleet, self.reader, self.tenants, self.routers)
+        self.insight = Insight(settings, self.gateway)
+        self.dashboard = Dashboard(self.gateway, self.insight)
+        self.tracing = Tracing(settings, self.gateway)
         self.server = Server(self.gateway, _limits(settings))
         self.admin = AdminServer(settings)
         self._tasks = Tasks()
@@ -58,12 +56,16 @@ class Router:
             partial(export.replicas, self.gateway),
             partial(export.router, self.gateway, self.server),
             self.discovery.metrics,
+            self.insight.metrics,
         ]
         for part in (
-            Control(self.gateway, sources),
-            Workers(self.fleet),
-            Explain(self.gateway),
-            OtherRouters(self.fleet),
+            *(
+                Control(self.gateway, sources),
+                Workers(self.fleet),
+                Explain(self.gateway),
+                OtherRouters(self.fleet),
+            ),
+            *(self.insight, self.dashboard, Doctor(self.fleet, self.reader, self.insight)),
         ):
             self.admin.app.add_routes(part.routes())
 
@@ -72,7 +74,8 @@ class Router:
         await self.routers.start()
         for url in self.settings.worker_urls:
             self.fleet.add(url)
-        self._tasks.start(self.discovery.run())
+        for part in (self.discovery, self.insight, self.dashboard):
+            self._tasks.start(part.run())
         self._tasks.start(self.tenants.follow())
         self._tasks.start(self._warm_up())
 
@@ -100,11 +103,13 @@ class Router:
         self.server.close()
         await self.admin.close()
         await self._tasks.close()
+        await self.insight.close()
         await self.fleet.close()
         await self.catalog.close()
         await self.routers.close()
         await self.feeds.close()
         self.reader.close()
+        await self.tracing.close()
 
     async def _warm_up(self) -> None:
         """The first request should find the index loaded, but a slow download must not keep it waiting."""
@@ -123,6 +128,20 @@ class Router:
         for dispatcher in self.catalog.dispatchers.values():
             if dispatcher.pool is pool:
                 dispatcher.poke()
+
+
+def new_fleet(settings: Settings) -> tuple[Fleet, PromptReader]:
+    """With no replicas yet."""
+    reader = PromptReader(
+        deadline=settings.tokenize_timeout_secs,
+        chat_template=settings.chat_template,
+        content_format=settings.chat_template_content_format,
+        template_kwargs=settings.default_chat_template_kwargs,
+        max_body_bytes=settings.max_payload_size,
+    )
+    password = settings.redis_password.get_secret_value() if settings.redis_password else None
+    catalog = Catalog(settings.policy, _tuning(settings), reader, settings.tokenizer)
+    return Fleet(settings, catalog, Feeds(settings.redis_url, password)), reader
 
 
 def _tuning(settings: Settings) -> Tuning:

@@ -26,6 +26,8 @@ from replica.command.urls import ServerUrl
 from replica.events.sources import SourceFlag
 from replica.store.connection import RedisUrl
 from router.discovery.options import DiscoveryOptions
+from router.insight.options import InsightOptions
+from router.tracing.options import TracingOptions
 
 
 def _policy(name: str) -> str:
@@ -153,7 +155,19 @@ class Limits(Options, title="limits"):
     client_timeout_secs: PositiveFloat = Field(60, description="drop a client that stalls sending or reading")
 
 
-class Settings(LogOptions, Limits, Access, Faults, Tokens, Routing, DiscoveryOptions, Replicas, Listening):
+class Settings(
+    LogOptions,
+    TracingOptions,
+    InsightOptions,
+    Limits,
+    Access,
+    Faults,
+    Tokens,
+    Routing,
+    DiscoveryOptions,
+    Replicas,
+    Listening,
+):
     """Route OpenAI- and Anthropic-style requests to the vLLM replica that has their prefix cached."""
 
     configurable = True

@@ -39,8 +39,8 @@ class Fleet:
         return [engine for replica in self.replicas.values() for engine in replica.engines]
 
     @property
-    def oldest_release(self) -> tuple[int, int]:
-        return min((replica.release for replica in self.replicas.values() if replica.engines), default=(0, 0))
+    def oldest_release(self) -> tuple[int, int] | None:
+        return min(filter(None, (replica.release for replica in self.replicas.values())), default=None)
 
     @cached_property
     def tls(self) -> ssl.SSLContext:

@@ -31,8 +31,8 @@ class Replica:
         self.upstream = Upstream(url, settings.pool_idle_timeout_secs, tls)
         self.health = Health()
         self.served: Served | None = None
-        self.release = (0, 0)
-        """vLLM's, as far as it says."""
+        self.release: tuple[int, int] | None = None
+        """vLLM's major and minor number; None for another kind of server."""
         self.scrape = Scrape()
         self.engines: list[Engine] = []
         self.attempts: set[Attempt] = set()
@@ -88,12 +88,12 @@ class Replica:
             return None
         return None if reply.status in (429, 502, 503, 504) else read_models(reply.body)
 
-    async def ask_release(self) -> tuple[int, int]:
+    async def ask_release(self) -> tuple[int, int] | None:
         try:
             found = _RELEASE.search((await self._get("/version")).body)
         except OSError:
-            found = None
-        return (int(found[1]), int(found[2])) if found else (0, 0)
+            return 0, 0  # assume the worst
+        return (int(found[1]), int(found[2])) if found else None
 
     async def ask_metrics(self) -> Scrape | None:
         try:

@@ -11,7 +11,10 @@ from policies.jobs import Booking
 if TYPE_CHECKING:
     from router.proxy.exchange import Exchange
 
-LATENCY_BOUNDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 45, 90, 300, 900)
+LATENCY_BOUNDS = (
+    *(0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.35, 0.5, 0.75, 1, 1.5, 2, 2.5, 3.5, 5, 7.5),
+    *(10, 15, 20, 30, 45, 90, 300, 900),
+)
 OVERHEAD_BOUNDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
 
 
@@ -39,17 +42,21 @@ class Tally:
     checked_prompt_tokens: int = 0
     """Those of requests whose reply said how many were cached."""
     cached_tokens: int = 0
+    unchecked_cached_tokens: int = 0
+    """The hits that we expected of the other requests."""
     faults: Counter[str] = field(default_factory=Counter)
 
     def add(self, booking: Booking, reported_prompt_tokens: int | None) -> None:
         prompt_tokens = reported_prompt_tokens or booking.job.prompt.length + booking.job.extra_tokens
         self.requests += 1
         self.prompt_tokens += prompt_tokens
-        self.expected_cached_tokens += min(booking.match.cached, prompt_tokens)
+        self.expected_cached_tokens += (expected := min(booking.match.cached, prompt_tokens))
         self.output_tokens += booking.output_tokens
         if booking.cached_tokens is not None:
             self.checked_prompt_tokens += prompt_tokens
             self.cached_tokens += booking.cached_tokens
+        else:
+            self.unchecked_cached_tokens += expected
 
 
 @dataclass(slots=True)

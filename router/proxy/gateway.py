@@ -24,6 +24,7 @@ from router.proxy.headers import HeaderRules
 from router.settings import Settings
 from router.sync.routers import Routers
 from router.tenants.directory import Directory
+from router.tenants.tenant import Tenant
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ class Gateway:
         self.warm = asyncio.Event()
         """Requests that came before that have waited long enough."""
         self.stopping = False
+        self.new_exchange: Callable[[Gateway, Request, Api, Tenant, bytes], Exchange] = Exchange
         self.observers: list[Callable[[Exchange], None]] = [self.stats.count]
         """Each sees every finished exchange."""
         self._access_log = settings.access_log or settings.log_level == "debug"
@@ -101,7 +103,9 @@ class Gateway:
         if request.context is None:
             return self._ask(request, client)
         api, tenant = request.context
-        return Exchange(self, request, api, tenant, self.headers.request_id(request.headers)).run(client)
+        return self.new_exchange(self, request, api, tenant, self.headers.request_id(request.headers)).run(
+            client
+        )
 
     def refuse(self, request: Request, status: int, message: str) -> Reply:
         self.stats.turned_away[status] += 1
