@@ -16,6 +16,7 @@ from loadgen.results import Result
 _WINDOWS = 24
 _LEAST_PER_WINDOW = 12
 _KNEE_LABELS = 6
+_KNEE_LABEL_WIDTH = 84
 
 
 def _legend(report: Report, parts: Iterable[Run | Curve]) -> list[tuple[str, int | None]]:
@@ -52,7 +53,10 @@ def goodput_against_load(
         for load, summary in curve.knee.points.items():
             tip = f"{curve.name} at {number(load)}: {percent(summary.good_share)} good"
             chart.dot(load, summary.goodput, colour, f"{tip}, TTFT p99 {number(summary.ttft_s.p99)} s")
-    for row, curve in enumerate(curve for curve in curves if curve.knee.found):
+    row, before = 0, -math.inf
+    for curve in sorted((curve for curve in curves if curve.knee.found), key=lambda curve: curve.knee.load):
+        crowded = (curve.knee.load - before) / chart.x.high * width < _KNEE_LABEL_WIDTH
+        row, before = row + 1 if crowded else 0, curve.knee.load
         label = f"knee {number(curve.knee.load)}" if len(curves) <= _KNEE_LABELS else ""
         chart.knee(curve.knee.load, curve.knee.goodput, report.names.index(curve.name), label, row)
     for run in checks:
