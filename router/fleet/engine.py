@@ -77,8 +77,8 @@ class Engine(Target):
         seconds = self.dispatcher.pool.prefill_seconds
         # The whole prompt counts, as the hit that we expected may be gone.
         tokens = max((b.job.prompt.length for b in self.bookings if b.first_output is None), default=0)
-        prefill = 3 * seconds(self, tokens, 0)
+        step, prefill = seconds(self, min(self.prefill_tokens, STEP_TOKENS), 0), 3 * seconds(self, tokens, 0)
         unseen = tokens if self.metrics.progress is None else min(tokens, STEP_TOKENS // 2)
-        if unseen > 4 * self.longest_prefill:  # its speed at this size is only a guess so far
-            prefill = max(prefill, unseen / SLOWEST_TOKENS_PER_SEC)
-        return seconds(self, min(self.prefill_tokens, STEP_TOKENS), 0), prefill
+        # Until it has finished a prompt of about this size, its speed is only a guess.
+        slowest = unseen / SLOWEST_TOKENS_PER_SEC if unseen > 4 * self.longest_prefill else 0
+        return max(1.5 * step, slowest), max(prefill, slowest)

@@ -74,10 +74,10 @@ class Watchdog:
         return max(0.0, now - self._silent_since)
 
     def judge(self, step_secs: float, prefill_secs: float, now: float) -> None:
-        """`step_secs` is the longest step due, and `prefill_secs` a generous time for a whole prefill."""
+        """Both times are generous: for the step that is due, and for a whole prefill."""
         if self.silence(now) >= max(HUNG_SECS, prefill_secs):
             self.standing = Standing.DOWN
-        elif self.silence(now) >= DOUBT_SECS + 1.5 * step_secs:
+        elif self.silence(now) >= DOUBT_SECS + step_secs:
             self.standing = max(self.standing, Standing.DOUBTFUL)
 
     def cannot_ask(self, has_counters: bool, has_work: bool, now: float) -> None:

@@ -206,13 +206,16 @@ class Monitor:
         troubles = troubles or ({replica.url: replica.health.reason} if replica.health.reason else {})
         standings = [engine.standing(now) for engine in replica.engines]
         for name, trouble in troubles.items():
-            if trouble != self._troubles.get(name):
-                level = logging.WARNING if trouble not in ("", "draining") else logging.INFO
-                log.log(
-                    level,
-                    f"replica out of service: {trouble}" if trouble else "replica ready",
-                    extra={"replica": name},
-                )
+            if trouble == self._troubles.get(name):
+                continue
+            if not trouble:
+                log.info("replica ready", extra={"replica": name})
+            elif replica.draining:
+                log.info("replica draining", extra={"replica": name})
+            elif replica.served is None:
+                log.info(f"waiting for a replica: {trouble}", extra={"replica": name})
+            else:
+                log.warning(f"replica out of service: {trouble}", extra={"replica": name})
         if replica.engines and (troubles != self._troubles or any(standings)):
             self._fleet.review(replica.engines[0].dispatcher)
         self._troubles = troubles

@@ -1,6 +1,7 @@
 """One client connection: whole requests in, one reply at a time out."""
 
 import asyncio
+import logging
 from collections import deque
 from math import inf
 from time import monotonic
@@ -12,6 +13,8 @@ from router.http.messages import MAX_HEAD_BYTES, Headers, Reply, status_line
 
 if TYPE_CHECKING:
     from router.http.server import Server
+
+log = logging.getLogger(__name__)
 
 # Longer than the load balancers in front of us keep theirs, or they would send into a closing socket.
 IDLE_SECS = 620.0
@@ -75,14 +78,18 @@ class Downstream(asyncio.Protocol):
         """The client is not keeping up with what we write."""
         return self.write_by != inf
 
-    # Answering
+    # Answering. A client may leave a turn of the loop before its task learns of it, so each write checks.
 
     def send(self, reply: Reply) -> None:
+        if self._transport.is_closing():
+            return
         framing = b"" if reply.status in (204, 304) else b"content-length: %d\r\n" % len(reply.body)
         head = self._head(reply.status, reply.lines, framing)
         self._transport.writelines((head,) if self._requests[0].method == b"HEAD" else (head, reply.body))
 
     def start_stream(self, status: int, lines: bytes) -> None:
+        if self._transport.is_closing():
+            return
         request = self._requests[0]
         self._chunked = not request.old
         request.keep_alive &= self._chunked
@@ -144,8 +151,9 @@ class Downstream(asyncio.Protocol):
                 else:
                     self._transport.resume_reading()
         except Exception:
+            log.exception("a request met a fault in the router itself")
             self.abort()
-            raise
+            return
         self._task = None
         wait = self._server.limits.stall_secs if self._incoming else IDLE_SECS
         self.read_by = self._server.now + (RETIRE_SECS if self._server.closing and not self.busy else wait)
@@ -170,11 +178,12 @@ class Downstream(asyncio.Protocol):
     def _hang_up(self) -> None:
         self.read_by = self._server.now + (LINGER_SECS if self._deaf else self._server.limits.stall_secs)
         self._discard()
-        if self._deaf and self._transport.can_write_eof():
-            self._transport.resume_reading()
-            self._transport.write_eof()
-        elif not self._deaf:
+        if not self._deaf:
             self._transport.close()
+        elif not self._transport.is_closing():
+            self._transport.resume_reading()
+            if self._transport.can_write_eof():
+                self._transport.write_eof()
         self._deaf = True
 
     def _discard(self) -> None:

@@ -47,11 +47,10 @@ class HeaderRules:
         return lines + self.cors(asked) if self._origins else lines
 
     def cors(self, asked: Headers) -> bytes:
-        """For a reply of our own. With no origins set, any may read it, as with vLLM."""
         origin = asked.get(b"origin")
-        if origin is None or (self._origins and not self._origins & {origin, b"*"}):
+        if origin is None or not self._origins & {origin, b"*"}:
             return b""
-        return b"access-control-allow-origin: %b\r\nvary: origin\r\n" % (origin if self._origins else b"*")
+        return b"access-control-allow-origin: %b\r\nvary: origin\r\n" % origin
 
     def preflight(self, asked: Headers) -> Reply | None:
         """None where the replicas decide."""

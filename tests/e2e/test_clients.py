@@ -26,7 +26,8 @@ RESULT = "The file holds a long list of rivers and the towns that lie on them. "
 def replicas():
     """Everything but the forward pass is real. They keep responses, and their template renders tools."""
     env = {"KVROUTE_CPU_NO_MODEL": "1,0.001", "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
-    with run_vllm(*TOOL_FLAGS, "--chat-template", TEMPLATE, env=env, count=2) as started:
+    flags = ("--chat-template", TEMPLATE, "--allowed-origins", '["https://app.example"]')
+    with run_vllm(*TOOL_FLAGS, *flags, env=env, count=2) as started:
         yield [replica.url for replica in started]
 
 

@@ -6,7 +6,7 @@ from replica.command.errors import UsageError
 from replica.command.options import flag, parse
 from router.compat import IGNORED, REFUSED, RENAMED, translate
 from router.settings import Settings
-from tests.support.scripted import ScriptedReplica, chat, rig, status
+from tests.support.scripted import ScriptedReplica, chat, completion, rig, status
 
 
 def test_a_vllm_router_command_line_works():
@@ -69,6 +69,9 @@ async def test_a_flush_empties_the_index_only_if_the_replica_did_flush():
 
 
 async def test_cors_is_the_replicas_business_unless_origins_are_set():
+    async def open_to_all(seen):
+        seen.reply(completion(), lines=b"access-control-allow-origin: *\r\n")
+
     asking = {"origin": "https://app.example", "access-control-request-headers": "authorization"}
     allowed = "access-control-allow-origin"
     for flags, origin in [
@@ -76,9 +79,10 @@ async def test_cors_is_the_replicas_business_unless_origins_are_set():
         (("--cors-allowed-origins", "https://app.example"), "https://app.example"),
     ]:
         async with rig(1, "--api-key", "k", *flags) as r:
-            r.script(status(200, b"access-control-allow-origin: *\r\n"))
+            r.script(open_to_all)
             preflight = await r.call("OPTIONS", r.url + "/v1/chat/completions", headers=asking)
             refused, served = await r.post(headers=asking), await r.post(headers=asking | {"x-api-key": "k"})
-            assert [reply.headers.getall(allowed) for reply in (preflight, refused, served)] == [[origin]] * 3
+            assert [reply.headers.getall(allowed) for reply in (preflight, served)] == [[origin]] * 2
+            assert refused.headers.get(allowed) == (origin if flags else None)
             stranger = await r.post(headers={"origin": "https://other.example", "x-api-key": "k"})
             assert (allowed in stranger.headers) is not bool(flags)

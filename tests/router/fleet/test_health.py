@@ -34,7 +34,7 @@ def test_a_hung_engine_is_doubted_within_5_seconds_and_left_within_20():
 def test_silence_is_no_hang_while_idle_working_or_prefilling():
     assert watch(600, has_work=lambda now: False).standing is Standing.GOOD
     assert watch(600, pulse=lambda now: now // 2).standing is Standing.GOOD
-    assert watch(60, step=50, prefill=150).standing is Standing.GOOD
+    assert watch(60, step=75, prefill=150).standing is Standing.GOOD
 
 
 def test_clients_that_give_up_do_not_clear_a_hung_engine():

@@ -160,7 +160,7 @@ async def test_a_slow_reader_holds_the_replica_back_and_is_then_dropped():
         writer.close()
 
 
-async def test_damaged_requests_never_crash_or_leak():
+async def test_damaged_requests_never_crash_or_leak(caplog):
     rng, errors = random.Random(5), []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
     samples = [
@@ -183,3 +183,4 @@ async def test_damaged_requests_never_crash_or_leak():
         await eventually_async(lambda: r.idle and not r.router.server.connections)
         assert (await r.post()).status == 200
     assert not errors
+    assert "Traceback" not in caplog.text

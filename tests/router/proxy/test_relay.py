@@ -108,6 +108,20 @@ async def test_clients_that_leave_while_held_free_every_counter():
         await eventually_async(lambda: r.idle and not r.router.server.connections)
 
 
+async def test_a_client_that_leaves_just_as_its_reply_begins_is_no_error(caplog):
+    async def as_it_leaves(seen):
+        await answer(seen)
+        for connection in r.router.server.connections:
+            connection.abort()
+
+    async with rig() as r:
+        r.script(as_it_leaves)
+        for number in range(10):
+            await r.raw(request_bytes(chat(stream=number % 2 == 0)))
+        await eventually_async(lambda: r.idle)
+    assert "Traceback" not in caplog.text
+
+
 async def test_open_streams_stay_counted_over_many_health_rounds():
     async with rig(1, "--health-check-interval-secs", 0.01) as r:
         r.script(one_chunk_then_stall)
