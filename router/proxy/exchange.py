@@ -5,7 +5,8 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from policies.jobs import Booking, Job, Outcome, Reason, Refusal
-from router.apis.base import Api
+from policies.misses.ledger import Look
+from router.apis.base import Api, Usage
 from router.apis.routes import RESPONSES
 from router.http.downstream import Downstream, Request
 from router.http.messages import Headers, Reply
@@ -36,6 +37,9 @@ class Exchange:
     job: Job | None = None
     booking: Booking | None = None
     """The latest."""
+    usage: Usage | None = None
+    look: Look | None = None
+    """Set if its misses are being studied."""
     transcript: Transcript | None = None
     begun = False
     """The client has had the head of a stream."""
@@ -115,6 +119,7 @@ class Exchange:
             self.held += decision.sent - asked
         if self.booking is None:
             self.overhead = monotonic() - self.request.began - self.held
+            self.proxy.booked(self, decision)
         self.booking = decision
         return decision
 
@@ -134,7 +139,8 @@ class Exchange:
                 outcome = attempt.outcome
             return fault
         finally:
-            engine.settle(attempt.booking, outcome, attempt.usage if self.url is self.request.url else None)
+            self.usage = attempt.usage if self.url is self.request.url else None
+            engine.settle(attempt.booking, outcome, self.usage)
 
     def commit(self, attempt: Attempt, headers: Headers) -> None:
         """The reply begins, so the body is dead weight, unless the stream may be resumed."""

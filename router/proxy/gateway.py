@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from policies.jobs import Booking
 from router.apis.base import Api
 from router.apis.routes import DEFAULT, ROUTES
 from router.fleet.membership import Fleet
@@ -41,6 +42,7 @@ ADMIN_PATHS: tuple[bytes, ...] = (
     b"/remove_worker",
 )
 ADMIN_PATHS += (b"/get_loads", b"/get_model_info", b"/get_server_info", b"/flush_cache")
+ADMIN_PATHS += (b"/misses", b"/prefixes", b"/recording")
 ASK_SECS = 5.0
 
 
@@ -67,6 +69,8 @@ class Gateway:
         self.new_exchange: Callable[[Gateway, Request, Api, Tenant, bytes], Exchange] = Exchange
         self.observers: list[Callable[[Exchange], None]] = [self.stats.count]
         """Each sees every finished exchange."""
+        self.booked: Callable[[Exchange, Booking], None] = lambda exchange, booking: None
+        """Sees each first booking, while the body is still there."""
         self._access_log = settings.access_log or settings.log_level == "debug"
 
     @property

@@ -1,0 +1,88 @@
+"""The hottest prefixes of one model: the places where many prompts part."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import exp
+
+from policies.index.recent import Recent
+from policies.keys import TOKEN_BYTES, TokenPrompt
+
+MOST_PREFIXES = 48
+LONGEST = 1 << 16
+"""Tokens. A longer prefix is shown cut to this."""
+HEAT_SECS = 900.0
+
+
+@dataclass(slots=True, eq=False)
+class Prefix:
+    key: int
+    blocks: int
+    block_size: int
+    prompt: TokenPrompt
+    """One token longer, since the engine never takes a whole prompt from its cache."""
+    tenant: str
+    requests: float
+    heat: float
+    """Its requests, fading with age."""
+    where: str | None = None
+    text: str | None = None
+
+    def starts(self, prompt: TokenPrompt) -> bool:
+        keys = prompt.keys(self.block_size)
+        return len(keys) >= self.blocks and keys[self.blocks - 1] == self.key
+
+
+class Prefixes:
+    def __init__(self) -> None:
+        self._prefixes: dict[int, Prefix] = {}
+        self._forks: Recent[int, int] = Recent(8192)
+
+    def count(
+        self, prompt: TokenPrompt, block_size: int, seen: int, tenant: str, weight: float
+    ) -> Prefix | None:
+        """A prompt whose first `seen` tokens had come before. Returns a prefix that this made hot."""
+        keys = prompt.keys(block_size)
+        for prefix in self._prefixes.values():
+            if prefix.blocks <= len(keys) and keys[prefix.blocks - 1] == prefix.key:
+                prefix.requests += weight
+                prefix.heat += weight
+        blocks = min(seen, LONGEST) // block_size
+        if not blocks or (key := keys[blocks - 1]) in self._prefixes:
+            return None
+        # Each turn of a conversation leaves the last at a place of its own, and only once.
+        forks = (self._forks.get(key) or 0) + 1
+        self._forks.put(key, forks)
+        heat = (forks + 1) * weight
+        if forks < 2:
+            return None
+        if len(self._prefixes) >= MOST_PREFIXES:
+            coldest = min(self._prefixes.values(), key=lambda prefix: prefix.heat)
+            if coldest.heat >= heat:
+                return None
+            del self._prefixes[coldest.key]
+        length = blocks * block_size + 1
+        start = TokenPrompt(
+            prompt.tokens[: length * TOKEN_BYTES], prompt.root, min(prompt.exact_length, length)
+        )
+        self._prefixes[key] = prefix = Prefix(key, blocks, block_size, start, tenant, heat, heat)
+        return prefix
+
+    def fade(self, elapsed: float) -> None:
+        for prefix in list(self._prefixes.values()):
+            prefix.heat *= exp(-elapsed / HEAT_SECS)
+            if prefix.heat < 1:
+                del self._prefixes[prefix.key]
+
+    def tree(self, show: Callable[[Prefix], dict[str, object]]) -> list[dict[str, object]]:
+        """Each as `show` has it, with its `children`; the most requested first."""
+        children: dict[Prefix | None, list[Prefix]] = {}
+        prefixes = sorted(self._prefixes.values(), key=lambda prefix: -prefix.blocks)
+        for index, prefix in enumerate(prefixes):
+            parent = next((other for other in prefixes[index + 1 :] if other.starts(prefix.prompt)), None)
+            children.setdefault(parent, []).append(prefix)
+
+        def below(parent: Prefix | None) -> list[dict[str, object]]:
+            ranked = sorted(children.get(parent, ()), key=lambda prefix: -prefix.requests)
+            return [show(prefix) | {"children": below(prefix)} for prefix in ranked]
+
+        return below(None)
