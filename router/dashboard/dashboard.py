@@ -12,6 +12,7 @@ from router.admin.server import AdminError, json_reply
 from router.dashboard import figures
 from router.dashboard.history import STEP_SECS, WINDOWS, History
 from router.dashboard.sampler import Sampler
+from router.insight.insight import Insight
 from router.proxy.gateway import Gateway
 
 # Trusted types make the browser refuse any string as markup, so a name can only ever be text.
@@ -27,9 +28,9 @@ _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg"
 
 
 class Dashboard:
-    def __init__(self, gateway: Gateway, insight: object = None) -> None:
-        self._gateway, self._insight = gateway, insight
-        self._sampler = Sampler(gateway, insight)
+    def __init__(self, gateway: Gateway, insight: Insight) -> None:
+        self._gateway, self._misses = gateway, insight.misses
+        self._sampler = Sampler(gateway, insight.misses)
         self._history = History()
 
     def routes(self) -> list[web.RouteDef]:
@@ -79,6 +80,8 @@ class Dashboard:
             "points": [{"age": round(points[-1].end - p.end, 1)} | figures.of_stretch(p) for p in points],
             "replicas": [figures.of_engine(engine, self._sampler.lately(engine), now) for engine in engines]
             + [figures.of_absent(replica) for replica in fleet.replicas.values() if not replica.engines],
+            "misses": self._misses.report(model, window),
+            "prefixes": self._misses.prefixes(model)["prefixes"],
         }
 
 

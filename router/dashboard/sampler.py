@@ -4,8 +4,10 @@ from collections import defaultdict, deque
 from operator import sub
 from typing import NamedTuple
 
+from policies.misses.ledger import UNAVOIDABLE
 from router.dashboard.history import Row, Totals, Vector
 from router.fleet.engine import Engine
+from router.insight.misses import Misses
 from router.metrics.stats import ModelStats
 from router.proxy.gateway import Gateway
 
@@ -25,21 +27,21 @@ class Work(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, gateway: Gateway, insight: object) -> None:
-        self._gateway, self._insight = gateway, insight
+    def __init__(self, gateway: Gateway, misses: Misses) -> None:
+        self._gateway, self._misses = gateway, misses
         self._sums: defaultdict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         """By model. They outlive the engines, whose own counts end with each boot."""
         self._recent: dict[Engine, deque[Work]] = {}
         self._last = 0.0
 
     def sample(self, now: float) -> Row:
-        gateway, gone = self._gateway, self._recent
+        gateway, before = self._gateway, self._recent
         elapsed = now - self._last if self._last else 0.0
         self._recent = {
-            engine: gone.pop(engine, None) or deque([Work(self._last or now)], RECENT_SAMPLES)
+            engine: before.get(engine) or deque([Work(self._last or now)], RECENT_SAMPLES)
             for engine in gateway.fleet.engines
         }
-        for engine, works in (self._recent | gone).items():
+        for engine, works in (before | self._recent).items():  # one that has gone is read a last time
             works.append(_work(engine, now))
             sums, new = self._sums[engine.dispatcher.model], _since(works[-2], works[-1])
             sums["in_flight_secs"] += len(engine.bookings) * elapsed
@@ -47,6 +49,9 @@ class Sampler:
                 sums[name] += getattr(new, name)
         for model, dispatcher in gateway.fleet.catalog.dispatchers.items():
             self._sums[model]["held_secs"] += dispatcher.pool.held * elapsed
+        for model, ledger in self._misses.ledgers().items():
+            judged = self._sums[model]["judged_tokens"] = ledger.tokens.total()
+            self._sums[model]["possible_tokens"] = judged - ledger.tokens[UNAVOIDABLE]
         self._last = now
         models = self._sums.keys() | gateway.stats.models.keys()
         vectors: dict[str | None, Vector] = {model: self._vector(model) for model in models}

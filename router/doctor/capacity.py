@@ -2,12 +2,38 @@
 
 from collections.abc import Iterator
 
+from policies.index.updates import Tier
 from router.doctor.findings import Finding, fault, ok, skipped
 from router.fleet.membership import Fleet
+from router.insight.misses import Misses
+
+LEAST_REQUESTS = 20
+FULL = 0.5
+_NEEDS_TRAFFIC = "It takes traffic through a running router to tell."
 
 
-def working_set(fleet: Fleet, insight: object) -> Iterator[Finding]:
-    yield skipped("It takes traffic through a running router to tell.")
+def working_set(fleet: Fleet, misses: Misses | None) -> Iterator[Finding]:
+    reports = {model: misses.report(model) for model in fleet.catalog.dispatchers} if misses else {}
+    judged = {m: r for m, r in reports.items() if r["requests"] * (r["sampled"] or 0) >= LEAST_REQUESTS}
+    if not judged:
+        yield skipped(_NEEDS_TRAFFIC)
+    for model, report in judged.items():
+        caches = [engine.cache for engine in fleet.engines if engine.dispatcher.model == model]
+        # A restart or a reset loses prompts too, and leaves room to spare.
+        is_full = any(
+            cache.blocks()[Tier.GPU] * cache.block_size >= FULL * cache.capacity for cache in caches
+        )
+        evicted = next((cause for cause in report["causes"] if cause["cause"] == "evicted"), None)
+        if evicted and evicted["alarm"] and is_full:
+            yield fault(
+                f"The working set of {model or 'the fleet'} is larger than its caches: "
+                f"{evicted['share']:.0%} of prompt tokens in the last {report['window_secs']:.0f} s "
+                f"had been evicted, which cost {evicted['gpu_seconds']:.1f} GPU seconds.",
+                "Add a host memory tier (vLLM's --kv-offloading-size), try --kv-cache-dtype fp8, "
+                "or add replicas.",
+            )
+        else:
+            yield ok("The caches hold the prompts that come back.")
 
 
 def tiers(fleet: Fleet) -> Iterator[Finding]:
@@ -25,4 +51,4 @@ def tiers(fleet: Fleet) -> Iterator[Finding]:
         elif engine.tally.requests:
             yield ok("No fetch from host memory or disk has been slower than recomputing.", engine.name)
         else:
-            yield skipped("It takes traffic through a running router to tell.", engine.name)
+            yield skipped(_NEEDS_TRAFFIC, engine.name)

@@ -12,6 +12,7 @@ from router.doctor.probes import Probe, Prober
 from router.fleet.engine import Engine
 from router.fleet.health import Standing
 from router.fleet.membership import Fleet
+from router.insight.insight import Insight
 from router.prompts.reader import PromptReader
 
 DEFAULT_SECS, MOST_SECS = 30.0, 600.0
@@ -20,7 +21,7 @@ AT_ONCE = 64
 
 
 class Doctor:
-    def __init__(self, fleet: Fleet, reader: PromptReader, insight: object = None) -> None:
+    def __init__(self, fleet: Fleet, reader: PromptReader, insight: Insight | None = None) -> None:
         self._fleet, self._reader, self._insight = fleet, reader, insight
         self._slots = asyncio.Semaphore(AT_ONCE)
 
@@ -47,7 +48,7 @@ class Doctor:
             "events": knowledge.events(fleet, probes),
             "redis": await store.redis(fleet, up),
             "index": knowledge.index(fleet),
-            "working_set": capacity.working_set(fleet, self._insight),
+            "working_set": capacity.working_set(fleet, self._insight.misses if self._insight else None),
             "tiers": capacity.tiers(fleet),
         }
         checks = [sum_up(name, each) for name, each in findings.items()]

@@ -116,4 +116,4 @@ def index(fleet: Fleet) -> Iterator[Finding]:
         elif trust.agreed:
             yield ok("It agrees with what the replicas report.", engine.name)
         else:
-            yield skipped("It takes traffic through a running router to tell.", engine.name)
+            yield skipped("It takes events, and traffic through a running router, to tell.", engine.name)

@@ -11,8 +11,8 @@ from router.fleet.membership import Fleet
 
 _SEE_ITS_LOG = "Read the replica's log, and restart it if it does not recover."
 _TRAITS: dict[str, Callable[[Engine], object]] = {
-    "weights (folder or hub name)": lambda e: e.replica.served and e.replica.served.root,
-    "vLLM release": lambda e: any(e.replica.release) and "{}.{}".format(*e.replica.release),
+    "model folder or hub name": lambda e: e.replica.served and e.replica.served.root,
+    "vLLM release": lambda e: e.replica.release and "{}.{}".format(*e.replica.release),
     "--max-model-len": lambda e: e.max_length,
     "--block-size": lambda e: e.metrics.block_size,
     "--kv-cache-dtype": lambda e: e.metrics.config.get("cache_dtype"),

@@ -1,6 +1,6 @@
 """Checks Redis, and that each replica has a publisher in it."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from replica.store.format import names
 from router.doctor.findings import Finding, fault, ok, skipped
@@ -65,7 +65,8 @@ async def _strangers(client: "Redis", fleet: Fleet) -> list[str]:
     cursor, urls = 0, set()
     for _ in range(MOST_SCANS):
         cursor, keys = await client.scan(cursor, match=f"{start}*{end}", count=1000)
-        urls |= {key.decode(errors="replace").removeprefix(start).rpartition("@")[0] for key in keys}
+        for key in cast(list[bytes], keys):
+            urls.add(key.decode(errors="replace").removeprefix(start).rpartition("@")[0])
         if not cursor:
             break
     return sorted(urls - fleet.replicas.keys())[:MOST_NAMED]

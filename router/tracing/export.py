@@ -1,5 +1,6 @@
 """Where spans go. The SDK reads the standard variables itself, but for the choice of protocol."""
 
+import logging
 import os
 from importlib.metadata import version
 from urllib.parse import urlsplit
@@ -14,6 +15,8 @@ HTTP_PATH = "/v1/traces"
 
 
 def new_provider(endpoint: str | None) -> TracerProvider:
+    # It would quote each client's malformed `tracestate` in our log.
+    logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
     try:
         ours = Resource.create({"service.name": "kvroute", "service.version": version("kvroute")})
         resource = ours.merge(OTELResourceDetector().detect())

@@ -89,17 +89,18 @@ class TracedExchange(Exchange):
             self.request.headers.update({name.encode(): value.encode() for name, value in told.items()})
 
     def _describe_request(self, span: Span) -> None:
+        job = self.job
         _set(
             span,
             {
                 "http.response.status_code": self.status,
-                "gen_ai.request.model": self.dispatcher.model if self.job else None,
+                "gen_ai.request.model": self.dispatcher.model if job else None,
                 "kvroute.request_id": self.request_id.decode(),
                 "kvroute.tenant": self.tenant.name or None,
-                "kvroute.prompt_tokens": self.job and self.job.prompt.length + self.job.extra_tokens,
-                "kvroute.token_fallback": self.call and self.call.fallback,
+                "kvroute.prompt_tokens": job.prompt.length + job.extra_tokens if job else None,
+                "kvroute.token_fallback": self.call.fallback if self.call else None,
                 "kvroute.held_secs": self.held,
-                "kvroute.overhead_secs": self.booking and self.overhead,
+                "kvroute.overhead_secs": self.overhead if self.booking else None,
             },
         )
         if self.fault or self.status >= 500:
