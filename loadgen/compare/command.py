@@ -7,12 +7,16 @@ from loadgen.report.table import print_report
 from loadgen.workloads.options import open_traffic
 from replica.command.options import parse
 
-_LIVE_SECS = 45.0
+_WORKLOAD = "documents"
+"""It fills a fleet with a third of the streamed tokens that `chat` takes, so two cores can emulate it."""
+_LIVE_SECS = 40.0
 _SIMULATED_SECS = 300.0
 
 
 def main(argv: list[str], prog: str) -> int:
     options = parse(CompareOptions, argv, prog)
+    if not (options.trace or options.workload):
+        options.workload = _WORKLOAD
     if not (options.trace or options.requests or options.duration):
         options.duration = _SIMULATED_SECS if options.simulated else _LIVE_SECS
     # With no tokenizer, only ids let our router match the emulator's events, as it matches a real engine's.
