@@ -178,7 +178,7 @@ def _swapped_keys(old: str, new: str, at: int) -> bool:
 def _in_template(earlier: dict[str, Any]) -> Change:
     """The bodies agree as far as the prompts part. Reasoning after the last question is the usual cause."""
     turns = earlier.get("messages") or earlier.get("input")
-    for turn in reversed(turns if isinstance(turns, list) else ()):
+    for turn in turns[::-1] if isinstance(turns, list) else []:
         if not isinstance(turn, dict):
             continue
         content = turn.get("content")

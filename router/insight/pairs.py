@@ -56,9 +56,8 @@ def compare_calls(first: Call, second: Call, block_size: int, *, same_cache: boo
         )
     elif overlap.parted < min(len(first.tokens), len(second.tokens)):
         try:
-            change = find_change(
-                *(msgspec.json.decode(b"".join(call.body)) for call in (first, second)), shared
-            )
+            earlier, later = (msgspec.json.decode(b"".join(call.body)) for call in (first, second))
+            change = find_change(earlier, later, shared)
         except (msgspec.DecodeError, RecursionError):
             change = UNKNOWN
         if change.where == "template" and overlap.parted > len(first.tokens) - CLOSING:
