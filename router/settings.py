@@ -27,6 +27,7 @@ from replica.events.sources import SourceFlag
 from replica.store.connection import RedisUrl
 from router.discovery.options import DiscoveryOptions
 from router.insight.options import InsightOptions
+from router.scaling.options import ScalingOptions
 from router.tracing.options import TracingOptions
 
 
@@ -164,6 +165,7 @@ class Settings(
     Faults,
     Tokens,
     Routing,
+    ScalingOptions,
     DiscoveryOptions,
     Replicas,
     Listening,
@@ -183,6 +185,8 @@ class Settings(
             raise ValueError("--tls-key-path needs --tls-cert-path")
         if self.worker_key_path and not self.worker_cert_path:
             raise ValueError("--worker-key-path needs --worker-cert-path")
+        if self.annotate_deletion_cost and not self.service_discovery:
+            raise ValueError("--annotate-deletion-cost needs --service-discovery")
         if self.max_payload_size > self.max_buffered_size:
             self.max_payload_size = self.max_buffered_size
         return self

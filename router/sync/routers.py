@@ -47,6 +47,11 @@ class Routers:
         """Live routers, this one included."""
         return 1 + len(self._others) if time.monotonic() - self._echo_at < HOLD_SECS else 1
 
+    @property
+    def is_first(self) -> bool:
+        """True on one of the live routers, for work that needs doing once."""
+        return self.count == 1 or self.id < min(self._others)
+
     async def start(self) -> None:
         if self._redis:
             self._tasks = {asyncio.create_task(work(self._redis)) for work in (self._speak, self._listen)}
