@@ -30,6 +30,7 @@ class PlanOptions(TargetOptions, ProfileOptions, WorkloadOptions, title="plan"):
     other_names: ClassVar = {"as_json": ("--json",)}
 
     max_replicas: int = Field(256, gt=0, le=1024, title="N", description="give up beyond this many")
+    headroom: bool = Field(False, description="also find the load up to which each fleet is enough")
     as_json: bool = Field(False, description="print a list with one object for each set-up")
 
 
@@ -69,7 +70,7 @@ def main(argv: list[str], prog: str) -> int:
                     scenario = Scenario(
                         profile.but(host_cache=host_cache), start, policy, tuning, options.seed
                     )
-                    size, knee = _size(test, scenario, options.max_replicas)
+                    size, knee = _size(test, scenario, options.max_replicas, options.headroom)
                     answers.append(Answer(policy, host_cache, size, knee))
     finally:
         if answers and options.as_json:
@@ -79,14 +80,14 @@ def main(argv: list[str], prog: str) -> int:
     return 0 if any(answer.size.enough for answer in answers) else 1
 
 
-def _size(test: SimulatedTest, scenario: Scenario, most: int) -> tuple[Size, Knee | None]:
+def _size(test: SimulatedTest, scenario: Scenario, most: int, headroom: bool) -> tuple[Size, Knee | None]:
     traffic, name = test.traffic, scenario.policy
     size = smallest_fleet(
         lambda count: test.run(name, replace(scenario, replicas=count), traffic.load).summary,
         scenario.replicas,
         most,
     )
-    if not (size.enough and traffic.scalable):
+    if not (headroom and size.enough and traffic.scalable):
         return size, None
     fleet = replace(scenario, replicas=size.replicas)
     # The knee should lie short of what one more replica would carry.
@@ -103,9 +104,11 @@ def _size(test: SimulatedTest, scenario: Scenario, most: int) -> tuple[Size, Kne
 def _print(answers: list[Answer], test: SimulatedTest, options: PlanOptions, profile: str) -> None:
     traffic = test.traffic
     title = f"Replicas of {profile} for {traffic.name} at {traffic.load:.4g} {traffic.unit}"
-    columns = "Host memory", "Replicas", "Good", "TTFT p99, s", "Hit rate", f"Enough up to, {traffic.unit}"
-    table = new_table(title, "simulated", "Routing", *columns)
+    columns = "Host memory", "Replicas", "Good", "TTFT p99, s", "Hit rate"
+    last = [f"Enough up to, {traffic.unit}"] if options.headroom else []
+    table = new_table(title, "simulated", "Routing", *columns, *last)
     for policy, host_cache, (replicas, summary, enough), knee in answers:
+        limit = UNKNOWN if knee is None else "at least " * (not knee.found) + number(knee.load)
         table.add_row(
             policy,
             f"{host_cache:g}x GPU cache" if host_cache else "none",
@@ -113,7 +116,7 @@ def _print(answers: list[Answer], test: SimulatedTest, options: PlanOptions, pro
             percent(summary.good_share),
             number(summary.ttft_s.p99),
             percent(summary.hit_rate),
-            UNKNOWN if knee is None else "at least " * (not knee.found) + number(knee.load),
+            *([limit] if options.headroom else []),
         )
     show(table)
     setup = describe_traffic(options, test.targets, options.warmup)

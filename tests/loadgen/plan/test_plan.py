@@ -30,7 +30,13 @@ def test_the_search_ends_when_no_fleet_is_enough():
 
 @pytest.mark.integration
 def test_each_answer_passes_and_one_replica_fewer_fails(capsys):
-    assert main(["--workload=documents", "--rate=4", "--duration=60", "--warmup=0", "--json"], "plan") == 0
+    assert (
+        main(
+            ["--workload=documents", "--rate=4", "--duration=60", "--warmup=0", "--headroom", "--json"],
+            "plan",
+        )
+        == 0
+    )
     rows = {(row["policy"], row["host_cache"]): row for row in json.loads(capsys.readouterr().out)}
     assert list(rows) == [("round_robin", 0), ("cache_aware", 0), ("round_robin", 4), ("cache_aware", 4)]
     assert rows["cache_aware", 0]["replicas"] < rows["round_robin", 0]["replicas"]
@@ -39,6 +45,7 @@ def test_each_answer_passes_and_one_replica_fewer_fails(capsys):
         profile = load_profile("hybrid-27b").but(host_cache=host_cache)
         fewer = simulate(workload, Scenario(profile, row["replicas"] - 1, policy))
         assert summarize(fewer, Targets()).good_share < 0.9 <= row["good_share"]
+        assert row["knee"]["load"] >= 4
 
 
 def test_targets_that_no_fleet_meets_give_no_number(capsys):
