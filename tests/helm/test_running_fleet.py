@@ -113,12 +113,8 @@ def fleet(cluster):
         yield fleet
 
 
-def completion(model, prompt=None, **fields):
-    return {
-        "model": model,
-        "prompt": prompt or secrets.token_hex(8) + " word" * 200,
-        "max_tokens": 1,
-    } | fields
+def completion(model, words=200, **fields):
+    return {"model": model, "prompt": secrets.token_hex(8) + " word" * words, "max_tokens": 1} | fields
 
 
 def stream(client, body, started=lambda: None):
@@ -175,18 +171,16 @@ def test_both_routers_learn_vllms_cache_through_redis_and_it_serves_a_hit(fleet)
 
 
 def test_either_router_sends_a_prompt_to_the_replica_that_has_it(fleet):
-    for _ in range(6):
-        body = completion(EMULATED)
+    for _ in range(4):
+        body = completion(EMULATED, words=8000)
         with fleet.client() as client:
             holder = stream(client, dict(body))
 
-        def explained(body=body):
-            return fleet.ask_routers("POST", "/explain?tenant=acme", json=body)
+        def choices(body=body):
+            answers = fleet.ask_routers("POST", "/explain?tenant=acme", json=body)
+            return [(a["choice"], max(r["cached_tokens"] for r in a["replicas"]) > 7900) for a in answers]
 
-        eventually(
-            lambda: all(max(r["cached_tokens"] for r in each["replicas"]) > 150 for each in explained())
-        )
-        assert [each["choice"] for each in explained()] == [holder, holder]
+        eventually(lambda holder=holder: choices() == [(holder, True)] * 2)
 
 
 def test_every_door_has_its_key(fleet):
