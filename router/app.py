@@ -23,6 +23,7 @@ from router.insight.insight import Insight
 from router.metrics import export
 from router.prompts.reader import PromptReader
 from router.proxy.gateway import Gateway
+from router.scaling.scaling import Scaling
 from router.settings import Settings
 from router.sync.feeds import Feeds
 from router.sync.routers import Routers
@@ -48,6 +49,7 @@ class Router:
         self.insight = Insight(settings, self.gateway)
         self.dashboard = Dashboard(self.gateway, self.insight)
         self.tracing = Tracing(settings, self.gateway)
+        self.scaling = Scaling(settings, self.gateway, self.discovery)
         self.server = Server(self.gateway, _limits(settings))
         self.admin = AdminServer(settings)
         self._tasks = Tasks()
@@ -57,24 +59,20 @@ class Router:
             partial(export.router, self.gateway, self.server),
             self.discovery.metrics,
             self.insight.metrics,
+            self.scaling.metrics,
         ]
-        for part in (
-            *(
-                Control(self.gateway, sources),
-                Workers(self.fleet),
-                Explain(self.gateway),
-                OtherRouters(self.fleet),
-            ),
-            *(self.insight, self.dashboard, Doctor(self.fleet, self.reader, self.insight)),
-        ):
+        fleet, gateway = self.fleet, self.gateway
+        for part in (Control(gateway, sources), Workers(fleet), Explain(gateway), OtherRouters(fleet)):
             self.admin.app.add_routes(part.routes())
+        for tool in (self.insight, self.dashboard, self.scaling, Doctor(fleet, self.reader, self.insight)):
+            self.admin.app.add_routes(tool.routes())
 
     async def start(self) -> None:
         await self.feeds.start()
         await self.routers.start()
         for url in self.settings.worker_urls:
             self.fleet.add(url)
-        for part in (self.discovery, self.insight, self.dashboard):
+        for part in (self.discovery, self.insight, self.dashboard, self.scaling):
             self._tasks.start(part.run())
         self._tasks.start(self.tenants.follow())
         self._tasks.start(self._warm_up())
