@@ -186,15 +186,18 @@ class Fleet:
                 booking.output_tokens = 1
                 router.pool.first_output(booking, now)
         for sequence in finished:
-            router, booking = sequence.handle
             replica.streams.pop(sequence, None)
-            call: Call = booking.job.waiter
-            booking.output_tokens = call.result.output_tokens = sequence.output_tokens
-            booking.cached_tokens = call.result.cached_tokens = sequence.cached_tokens
-            call.result.first_token = sequence.first_token if booking.job.streamed else None
-            router.pool.release(booking, Outcome.SERVED, now)
-            self._end(call)
+            self._finish(sequence)
         self._poll()
+
+    def _finish(self, sequence: Sequence) -> None:
+        router, booking = sequence.handle
+        call: Call = booking.job.waiter
+        booking.output_tokens = call.result.output_tokens = sequence.output_tokens
+        booking.cached_tokens = call.result.cached_tokens = sequence.cached_tokens
+        call.result.first_token = sequence.first_token if booking.job.streamed else None
+        router.pool.release(booking, Outcome.SERVED, self._clock.now)
+        self._end(call)
 
     def _hear_news(self) -> None:
         news, now = self._news, self._clock.now

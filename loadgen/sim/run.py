@@ -28,10 +28,12 @@ def simulate(workload: Workload, scenario: Scenario, *, ideal: bool = True) -> l
 class Simulation:
     """`results` can be read after `run` was interrupted; those in flight then have not `ended`."""
 
-    def __init__(self, workload: Workload, scenario: Scenario, *, ideal: bool = True) -> None:
+    def __init__(
+        self, workload: Workload, scenario: Scenario, *, ideal: bool = True, fleet: type[Fleet] = Fleet
+    ) -> None:
         self.results: list[Result] = []
         self._clock = Clock()
-        self._fleet = Fleet(scenario, self._clock)
+        self.fleet = fleet(scenario, self._clock)
         self._ideal = IdealCache() if ideal else None
         if isinstance(workload, ClosedLoop):
             self._duration = workload.duration
@@ -52,7 +54,7 @@ class Simulation:
     def _arrive(self, arrival: tuple[Request, Iterator[Request]]) -> None:
         request, rest = arrival
         prompt = PiecePrompt(request)
-        self._fleet.send(Call(request, prompt, self._record(request, prompt), lambda *_: None))
+        self.fleet.send(Call(request, prompt, self._record(request, prompt), lambda *_: None))
         self._expect(rest)
 
     def _next_turn(self, user: int) -> None:
@@ -64,7 +66,7 @@ class Simulation:
         user, request, retries = attempt
         prompt = PiecePrompt(request)
         result = self._record(request, prompt, user)
-        self._fleet.send(Call(request, prompt, result, partial(self._turn_ended, user, retries)))
+        self.fleet.send(Call(request, prompt, result, partial(self._turn_ended, user, retries)))
 
     def _turn_ended(self, user: int, retries: int, call: Call, retry_after: float | None) -> None:
         if retry_after is None or not retries:

@@ -1,0 +1,89 @@
+"""A simulated fleet whose routers scale it as the real ones do."""
+
+from array import array
+from collections import Counter
+from dataclasses import replace
+
+from loadgen.engine.sequence import Sequence
+from loadgen.sim.clock import Clock
+from loadgen.sim.fleet import Call, Fleet, _Router
+from loadgen.sim.scenario import FleetChange, RemoveReplica, Scenario
+from policies.jobs import Booking, Outcome
+from policies.keys import Keys, Prompt
+from policies.scaling.prefixes import WARM_UP
+from policies.scaling.scaler import TICK_SECS, Scaler
+from policies.scaling.worth import APPRAISE_SECS, losses
+
+
+class Head:
+    """The first tokens of a prompt."""
+
+    def __init__(self, prompt: Prompt, adapter: str | None, tokens: int) -> None:
+        self._prompt = prompt
+        self.length = self.exact_length = tokens
+
+    def keys(self, block_size: int) -> Keys:
+        return self._prompt.keys(block_size)[: self.length // block_size]
+
+
+class ScaledFleet(Fleet):
+    """Whichever replica a scenario says to remove, the one that was lately worth least goes."""
+
+    def __init__(self, scenario: Scenario, clock: Clock) -> None:
+        super().__init__(scenario, clock)
+        self.scalers = {router: Scaler(router.pool, Head) for router in self._routers}
+        self.warmed_tokens = 0
+        self.desired: list[tuple[float, list[int | None]]] = []
+        """Each change of what the routers ask for."""
+        self._worth: Counter[str] = Counter()
+        self._ticking = False
+        for change in scenario.changes:
+            if isinstance(change, RemoveReplica):
+                clock.at(change.at - APPRAISE_SECS, self._appraise, None)
+
+    def send(self, call: Call) -> None:
+        if not self._ticking:
+            self._tick(None)
+        super().send(call)
+
+    def _tick(self, _: None) -> None:
+        now = self._clock.now
+        self._hear_news()
+        for router, scaler in self.scalers.items():
+            self._warm(router, scaler.tick(now))
+        desired = [scaler.demand.desired for scaler in self.scalers.values()]
+        if not self.desired or self.desired[-1][1] != desired:
+            self.desired.append((now, desired))
+        self._ticking = not self._ticking or self._active()
+        if self._ticking:
+            self._clock.at(now + TICK_SECS, self._tick, None)
+
+    def _appraise(self, _: None) -> None:
+        router, scaler = next(iter(self.scalers.items()))
+        self._worth = Counter()
+        for target, seconds in losses(router.pool, scaler.prefixes, self._clock.now):
+            self._worth[target.url] += round(seconds * 1000)
+
+    def _change(self, change: FleetChange) -> None:
+        if isinstance(change, RemoveReplica):
+            urls = {n: r.targets[self._routers[0]].url for n, r in enumerate(self._replicas) if r.listed}
+            change = replace(change, replica=min(urls, key=lambda number: self._worth[urls[number]]))
+        super()._change(change)
+
+    def _warm(self, router: _Router, bookings: list[Booking]) -> None:
+        for booking in bookings:
+            replica, prompt = self._by_target[booking.target], booking.job.prompt
+            keys = array("Q", prompt.keys(replica.engine.profile.block_size))
+            replica.engine.submit(Sequence(keys, prompt.length, 1, (router, booking)), self._clock.now)
+            self._follow(replica)
+
+    def _finish(self, sequence: Sequence) -> None:
+        router, booking = sequence.handle
+        warming = self.scalers[router].warming
+        if booking.job.tenant != WARM_UP or warming is None:
+            return super()._finish(sequence)
+        self.warmed_tokens += sequence.prompt_tokens - sequence.cached_tokens
+        booking.output_tokens = 0
+        warming.ended(booking, Outcome.SERVED, self._clock.now)
+        self._poll()
+        return self._warm(router, warming.poll(self._clock.now))

@@ -1,0 +1,1 @@
+"""Sizing a fleet, and keeping its caches warm while it changes."""

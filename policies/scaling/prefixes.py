@@ -1,0 +1,160 @@
+"""The prefixes that requests are likely to want again: shared openings, and conversations' latest turns.
+
+They are read off the bookings in flight a few times a second, so a request pays nothing for it. Other
+routers' bookings count too, so all routers come to the same list, but only one has a prefix's tokens:
+the one that served it last. That settles who sends a warm-up, with nothing to agree on.
+"""
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import islice, takewhile
+from math import exp, expm1, inf
+
+from policies.jobs import Booking
+from policies.keys import TOKEN_BYTES, Prompt
+from policies.sharing import KeysPrompt
+from policies.target import Target
+
+WARM_UP = "(warm-up)"
+"""The tenant of our own requests, which are no sign of demand."""
+MAX_PREFIXES = 4096
+MAX_BYTES = 32 << 20
+"""Both for each of the two kinds."""
+MAX_AGE_SECS = 900.0
+MAX_NOTED = 64
+"""Bookings read in one look. Past that, they are a sample."""
+MAX_NEW_BLOCKS = 2048
+HEAT_SECS = 300.0
+SOON_SECS = 60.0
+LOOSE_TOKENS = 16
+"""A chat template may rewrite so many of a prompt's last tokens in the next turn."""
+TURNS_REMEMBERED = 100
+CONVERSATIONAL = 0.25
+"""With a smaller share of requests continuing another, no turn earns a warm-up, so none keeps its tokens."""
+
+
+@dataclass(slots=True, eq=False)
+class Prefix:
+    prompt: Prompt
+    """The latest that began with it."""
+    adapter: str | None
+    home: Target
+    """Where that went."""
+    ours: bool
+    """Whether this router has its tokens, and not only its keys."""
+    size: int
+    """In bytes."""
+    seen: float
+    tokens: int
+    common: int = 0
+    """Of a conversation, the leading tokens that others have too."""
+    heat: float = 0.0
+    """Of a shared prefix, its hits, fading since `seen`. 0 for a conversation."""
+
+
+class _Table(OrderedDict[int, Prefix]):
+    """By the key of a block, oldest first."""
+
+    size = 0
+
+    def take(self, key: int | None) -> Prefix | None:
+        prefix = None if key is None else self.pop(key, None)
+        if prefix:
+            self.size -= prefix.size
+        return prefix
+
+    def put(self, key: int, prefix: Prefix) -> None:
+        self.take(key)
+        self[key] = prefix
+        self.size += prefix.size
+
+    def trim(self, now: float) -> None:
+        while self:
+            key, oldest = next(iter(self.items()))
+            if len(self) <= MAX_PREFIXES and self.size <= MAX_BYTES and now - oldest.seen < MAX_AGE_SECS:
+                return
+            self.take(key)
+
+
+class Prefixes:
+    def __init__(self, *, keeps_tokens: bool = True) -> None:
+        self._keeps_tokens = keeps_tokens
+        self._shared, self._turns = _Table(), _Table()
+        self._began = inf
+        self._looked_at = -inf
+        self._requests = self._continued = self._gaps = 0.0
+        """Fading sums: requests, those that continued a conversation, and the time since its last turn."""
+
+    @property
+    def shared(self) -> Collection[Prefix]:
+        return self._shared.values()
+
+    def __iter__(self) -> Iterator[Prefix]:
+        yield from self._shared.values()
+        yield from self._turns.values()
+
+    def look(self, targets: list[Target], now: float) -> None:
+        """Note what has been booked since the last look."""
+        since, self._looked_at = self._looked_at, now
+        most = max(4, MAX_NOTED // (len(targets) or 1))
+        for target in targets:
+            for bookings in (target.bookings, target.mirrors):
+                if bookings:
+                    for booking in takewhile(lambda b: b.sent > since, islice(reversed(bookings), most)):
+                        self._note(booking, ours=self._keeps_tokens and bookings is target.bookings)
+        self._shared.trim(now)
+        self._turns.trim(now)
+
+    def rate(self, prefix: Prefix, now: float) -> float:
+        """Requests a second that should be expected for it."""
+        if not prefix.heat:
+            return self.chance(prefix, now) / self._gap
+        watched = -HEAT_SECS * expm1(-max(now - self._began, SOON_SECS) / HEAT_SECS)
+        return prefix.heat * exp((prefix.seen - now) / HEAT_SECS) / watched
+
+    def chance(self, prefix: Prefix, now: float) -> float:
+        """That it will soon be wanted."""
+        if prefix.heat:
+            return -expm1(-self.rate(prefix, now) * SOON_SECS)
+        # The longer a conversation is silent, the likelier that it was one of those that end.
+        returning = self._continued * exp((prefix.seen - now) / self._gap)
+        return returning / (returning + self._requests - self._continued + 1)
+
+    @property
+    def _gap(self) -> float:
+        return max(self._gaps / self._continued, 1.0) if self._continued > 1e-6 else SOON_SECS
+
+    def _note(self, booking: Booking, *, ours: bool) -> None:
+        job, target, keys, now = booking.job, booking.target, booking.placement.keys, booking.sent
+        if not keys or job.tenant == WARM_UP:
+            return
+        self._began = min(self._began, now)
+        size, turns = target.cache.block_size, self._turns
+        newest = islice(reversed(keys), MAX_NEW_BLOCKS)
+        earlier = turns.take(next(filter(turns.__contains__, newest), None))
+        kept = 1 - 1 / TURNS_REMEMBERED
+        self._requests = self._requests * kept + 1
+        self._continued = self._continued * kept + (earlier is not None)
+        self._gaps = self._gaps * kept + (min(now - earlier.seen, 2 * SOON_SECS) if earlier else 0.0)
+
+        blocks = min(booking.match.shared // size, len(keys))
+        common = earlier.common if earlier else blocks * size
+        if blocks and not earlier:
+            known = self._shared.get(keys[blocks - 1])
+            heat = 1 + (known.heat * exp(min(known.seen - now, 0) / HEAT_SECS) if known else 0)
+            self._shared.put(keys[blocks - 1], _prefix(booking, ours, common, heat=heat))
+        if booking.tail is not None:
+            tokens = (job.prompt.length - LOOSE_TOKENS) // size * size
+            ours = ours and self._continued > CONVERSATIONAL * self._requests
+            turns.put(booking.tail, _prefix(booking, ours, tokens, common))
+
+
+def _prefix(booking: Booking, ours: bool, tokens: int, common: int = 0, heat: float = 0.0) -> Prefix:
+    prompt, keys, target = booking.job.prompt, booking.placement.keys, booking.target
+    size = keys.itemsize * len(keys)
+    if ours:
+        size += TOKEN_BYTES * prompt.length
+    else:
+        prompt = KeysPrompt(prompt.length, prompt.exact_length, target.cache.block_size, keys)
+    return Prefix(prompt, booking.job.adapter, target, ours, size, booking.sent, tokens, common, heat)
