@@ -76,5 +76,6 @@ class Fleet:
         booking.work = speeds.work(target, booking.new_tokens, match.cached)
         if target.prefilling:
             booking.ahead = max(0.0, target.busy_until - now) / speeds.work(target, 1, 0)
+        booking.squeezed = target.sequences > 0 and 0 < target.cache.capacity < target.used
         target.start(booking, now, mirror=mirror)
         return booking

@@ -61,6 +61,8 @@ class Booking:
     """The prefill queued before it, in tokens; None if it was alone."""
     worked: float = 0.0
     """`Target.worked` once it was booked."""
+    squeezed: bool = False
+    """There was no room for it in the cache, so it may have waited for more than prefills."""
     tail: int | None = None
     """The key by which its conversation's next turn will be known."""
     late: bool = False

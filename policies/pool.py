@@ -28,9 +28,9 @@ class Pool:
         self.tuning = tuning or Tuning()
         self._fleet = Fleet(self.tuning, seed)
         self._policy = POLICIES[policy].load()(self._fleet)
-        self._speeds = self._fleet.speeds
         self._sharing = Sharing(self._fleet, self._policy)
         self.targets = self._fleet.targets
+        self.speeds = self._fleet.speeds
 
     @property
     def held(self) -> int:
@@ -52,6 +52,10 @@ class Pool:
         """A retry submits the same job again, with `avoid` grown."""
         return self._policy.submit(job, now)
 
+    def book(self, job: Job, target: Target, now: float) -> Booking:
+        """Book work of the router's own, such as a warm-up, with no say for the policy."""
+        return self._fleet.book(job, target, target.cache.match(job.prompt), now)
+
     def poll(self, now: float) -> list[Decision]:
         return self._policy.poll(now)
 
@@ -61,8 +65,9 @@ class Pool:
 
     def first_output(self, booking: Booking, now: float) -> None:
         if booking.first_output is None and booking in booking.target.bookings:
+            previous = booking.target.prefilled_at
             booking.target.prefilled(booking, now)
-            self._speeds.prefilled(booking, now)
+            self.speeds.prefilled(booking, previous, now)
             self._policy.prefilled(booking, now)
             if self._sharing.is_on:
                 self._sharing.note_output(booking)
@@ -74,9 +79,9 @@ class Pool:
             return
         if outcome is Outcome.SERVED:
             if booking.first_output is None:
-                self._speeds.served_whole(booking, now)
-            else:
-                self._speeds.time_steps(target, now)
+                self.speeds.served_whole(booking, now)
+            elif target.witness is booking:
+                self.speeds.time_steps(target, now)
         target.finish(booking, outcome, now)
         self._policy.released(booking, outcome, now)
         if self._sharing.is_on:
@@ -86,7 +91,7 @@ class Pool:
         """Take a scrape of the target's metrics; the proxy makes about one a second."""
         self._sharing.expire(now)
         target.observe(gauges, now)
-        self._speeds.time_steps(target, now)
+        self.speeds.time_steps(target, now)
 
     def explain(self, job: Job, now: float) -> Explanation:
         """Where the job would go now. Changes nothing."""
@@ -105,11 +110,11 @@ class Pool:
 
     def describe(self, target: Target) -> dict[str, float]:
         """A target's learned speeds and the load on it, for an operator."""
-        return self._speeds.describe(target) | {"foreign_requests": target.foreign}
+        return self.speeds.describe(target) | {"foreign_requests": target.foreign}
 
     def prefill_seconds(self, target: Target, tokens: int, cached: int = 0) -> float:
         """The learned time to compute `tokens` new tokens after `cached` ones on an idle target."""
-        return self._speeds.latency + self._speeds.work(target, tokens, cached)
+        return self.speeds.latency + self._speeds.work(target, tokens, cached)
 
     def report(self, now: float) -> bytes:
         """This router's load per target and its placements since the last report, for the other routers."""

@@ -55,6 +55,8 @@ class Target:
     """Sequences in flight and their prompt tokens, whoever sent them."""
     busy_until: float = -inf
     """When its prefills should be done."""
+    prefilled_at: float = -inf
+    """When it last showed a first output."""
     worked: float = 0.0
     """Seconds of prefill ever booked."""
     intake: float = 0.0
@@ -83,6 +85,11 @@ class Target:
         """Requests in flight, from all routers."""
         return len(self.bookings) + len(self.mirrors)
 
+    @property
+    def used(self) -> float:
+        """Tokens of cache that the requests in flight need."""
+        return self.cache.pinned + self.overhead
+
     def in_flight(self, prompt: Prompt) -> int:
         """Leading tokens that the prompt shares with a request in flight, and so needs no memory for."""
         block_size = self.cache.block_size
@@ -107,7 +114,7 @@ class Target:
         self.witness = None
 
     def prefilled(self, booking: Booking, now: float) -> None:
-        booking.first_output = now
+        booking.first_output = self.prefilled_at = now
         self.cache.prefilled(booking.placement, now)
         if booking in self.prefilling:
             self._stop_prefilling(booking, now)

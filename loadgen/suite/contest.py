@@ -6,10 +6,10 @@ close, then run on every seed, and the one with the better median is the best pe
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from math import log
+from math import log, sqrt
 from statistics import median
 
-from loadgen.report.knee import Knee, find_knee
+from loadgen.report.knee import GOOD_SHARE, Knee, find_knee, knee_of
 from loadgen.report.summary import Summary
 from loadgen.suite.cases import Case
 from loadgen.suite.runs import Runs
@@ -21,7 +21,7 @@ LIGHT = 0.7
 STEP = 1.08
 """Between the loads that a knee is interpolated from."""
 CLOSE_SHARE, CLOSE_GOODPUT = 0.99, 0.9
-SURVIVORS = 3
+SURVIVORS = 2
 """How many of the best peers past the knee go on to twice the knee."""
 
 
@@ -79,7 +79,7 @@ class Contest:
         return Standing(
             case,
             knee,
-            self._knee(OURS, knee.load * STEP, first_step=STEP if case.closed else STEP**4),
+            self._our_knee(knee.load, past, double),
             self._duel(light, [knee.policy]),
             self._duel(past, self._peers),
             self._duel(double, self.ranked(past, _goodput, self._peers)[:SURVIVORS]) if double else None,
@@ -96,7 +96,7 @@ class Contest:
 
     def peer_knee(self) -> KneeFigures:
         # Far below a knee all peers look alike, so they are ranked near the first one's.
-        near = self._on_grid(self._search(self._peers[0], self._case.start, 0, STEP).load or self._case.start)
+        near = self._on_grid(self._search(self._peers[0], self._case.start, 0).load or self._case.start)
         leaders = self._leaders(near, lambda summary: summary.good_share, self._peers, CLOSE_SHARE)
         return max((self._knee(peer, near) for peer in leaders), key=lambda knee: knee.load)
 
@@ -105,7 +105,7 @@ class Contest:
         leaders = [self.figures(peer, load) for peer in self._leaders(load, _goodput, peers, CLOSE_GOODPUT)]
         best = max(leaders, key=lambda figures: figures.goodput)
         if self._case.closed:
-            leaders.append(self.figures(self.ranked(load, lambda s: s.throughput, peers)[0], load))
+            leaders.append(self.figures(self.ranked(load, self._throughput, peers)[0], load))
         return best, max(figures.throughput for figures in leaders)
 
     def figures(self, policy: str, load: float) -> Figures:
@@ -114,7 +114,7 @@ class Contest:
         return Figures(
             policy,
             median(summary.goodput for summary in summaries),
-            median(summary.throughput for summary in summaries),
+            median(map(self._throughput, summaries)),
             median(summary.ttft_s.p99 or 0 for summary in summaries),
             median(summary.refused / max(summary.requests, 1) for summary in summaries),
             max(summary.refused for summary in summaries),
@@ -124,6 +124,12 @@ class Contest:
 
     def ranked(self, load: float, figure: Callable[[Summary], float], peers: Sequence[str]) -> list[str]:
         return sorted(peers, key=lambda peer: -figure(self._first_seed(peer, load)))
+
+    def _throughput(self, summary: Summary) -> float:
+        """A closed loop's is per second of sending, so that one long last reply does not dilute it."""
+        if self._case.closed:
+            return summary.offered_rate * summary.completed / max(summary.requests, 1)
+        return summary.throughput
 
     def _first_seed(self, policy: str, load: float) -> Summary:
         return self._runs.get(self._case, policy, load, 0).summary
@@ -139,18 +145,38 @@ class Contest:
         peer, throughput = self.best_peer(load, peers)
         return Duel(load, peer, self.figures(OURS, load), throughput)
 
-    def _knee(self, policy: str, start: float, first_step: float = STEP) -> KneeFigures:
-        first = self._search(policy, start, 0, first_step)
-        knees = [first, *(self._search(policy, first.load or start, seed, STEP) for seed in self._seeds[1:])]
+    def _knee(self, policy: str, start: float) -> KneeFigures:
+        first = self._search(policy, start, 0)
+        knees = [first, *(self._search(policy, first.load or start, seed) for seed in self._seeds[1:])]
         return KneeFigures(policy, median(k.load for k in knees), median(k.goodput for k in knees))
 
-    def _search(self, policy: str, start: float, seed: int, step: float) -> Knee:
+    def _our_knee(self, peer_knee: float, past: float, double: float | None) -> KneeFigures:
+        """In an open loop it often lies between the two loads past the peer's, whose runs are made anyway."""
+        if double is None or self._first_seed(OURS, past).good_share < GOOD_SHARE:
+            return self._knee(OURS, peer_knee * STEP)
+        knees = []
+        for seed in self._seeds:
+            points = {load: self._runs.get(self._case, OURS, load, seed).summary for load in (past, double)}
+            if points[past].good_share < GOOD_SHARE:
+                knees.append(self._search(OURS, past / STEP, seed))
+                continue
+            while (knee := knee_of(points)).found:
+                low = max(load for load in points if load <= knee.load)
+                high = min(load for load in points if load > low)
+                if high < low * STEP**2:
+                    break
+                middle = float(f"{sqrt(low * high):.3g}")
+                points[middle] = self._runs.get(self._case, OURS, middle, seed).summary
+            knees.append(knee)
+        return KneeFigures(OURS, median(k.load for k in knees), median(k.goodput for k in knees))
+
+    def _search(self, policy: str, start: float, seed: int) -> Knee:
         return find_knee(
             lambda load: self._runs.get(self._case, policy, load, seed).summary,
             self._on_grid(start),
             whole=self._case.closed,
-            precision=2 * (STEP - 1) if self._case.closed else 1.01 * (STEP - 1),
-            step=step,
+            precision=1,
+            step=STEP,
             most_runs=24,
         )
 

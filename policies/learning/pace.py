@@ -5,7 +5,8 @@ from math import exp, log
 RATE = 0.15
 CLEARLY_OFF = log(1.4)
 BACK_IN_LINE = log(1.2)
-FARTHEST_STEP = log(4)
+FARTHEST_STEP = log(2)
+"""A hit that turned out a miss takes many times longer than expected, and must count for little."""
 FORGET_SECS = 120.0
 
 

@@ -19,6 +19,10 @@ CLEAN, CROWDED, BLIND = 0.15, 0.4, 0.6
 """Noise in a sample: alone on its engine, among other prefills, and from a reply that was not streamed."""
 LEAST_TOKEN_SECS = 2e-6
 PROOFS = 3
+STREAMS_TELL_SECS = 60.0
+FEW_SEQUENCES = 3
+TOKENS_PER_STEP = 220
+"""A GPU prefills about so many tokens in the time that it takes to read the weights once."""
 
 
 class Speeds:
@@ -29,7 +33,7 @@ class Speeds:
         self._prefill_at = self._decode_at = self._streamed_at = -inf
         self._fetched = (False, False)
         """Whether a fetch from the host tier, and one from disk, has been timed."""
-        self._usual = 0.0
+        self._usual = self._empty = 0.0
         self._proofs = 0
         self.leeway = 0.0
         """The backlog that a target may have until it is proven that prompts queue behind each other.
@@ -46,6 +50,8 @@ class Speeds:
         self.token = max(token, LEAST_TOKEN_SECS)
         self.step, self.sequence, self.context = self._decode.weights
         """Seconds of a decode step: for any batch; per sequence; per token of context."""
+        self.empty_step = self._empty or min(self.step, TOKENS_PER_STEP * self.token)
+        """`step` again, but steady: a busy engine shows too little of which part of a step is fixed."""
 
     def work(self, target: Target, tokens: int, cached: int) -> float:
         """The compute that `tokens` new tokens take after `cached` ones."""
@@ -59,24 +65,30 @@ class Speeds:
         seconds = self.step + self.sequence * target.sequences + self.context * target.context
         return seconds * target.decode_pace.factor
 
-    def prefilled(self, booking: Booking, now: float) -> None:
-        """Call after `Target.prefilled`."""
+    def prefilled(self, booking: Booking, previous: float, now: float) -> None:
+        """Take a first output. `previous` is when the one before it came from that target."""
         target, match = booking.target, booking.match
         self._streamed_at = now
-        if not booking.job.prompt.length or now <= booking.sent:
+        if booking.squeezed or not booking.job.prompt.length or now <= booking.sent:
             return
         if now - self._prefill_at < SAMPLE_SECS and self._prefill.samples > SETTLED:
             return
         self._prefill_at = now
+        seconds, ahead = now - booking.sent, booking.ahead or 0.0
         if self._proofs < PROOFS:
-            self._test_queueing(booking, now - booking.sent)
-        crowded = booking.ahead is not None or target.prefilling or target.foreign or target.mirrors
-        amounts = _prefill_amounts(booking)
-        expected = self._prefill.predict(amounts)
-        if self._prefill.samples:
+            self._test_queueing(booking, seconds)
+        elif booking.ahead is not None:
+            # Timing from the previous output owes nothing to our own estimates, so errors cannot feed back.
+            if previous <= booking.sent or now - previous < self.step:
+                return
+            seconds, ahead = now - previous, 0.0
+        amounts = _prefill_amounts(booking, ahead)
+        if self._prefill.samples and not ahead:
+            expected = self._prefill.predict(amounts)
             fetching = 2 * (match.host * self.host_token + match.disk * self.disk_token) > expected
-            (target.fetch_pace if fetching else target.prefill_pace).learn((now - booking.sent) / expected)
-        self._prefill.learn(amounts, now - booking.sent, CROWDED if crowded else CLEAN)
+            (target.fetch_pace if fetching else target.prefill_pace).learn(seconds / expected)
+        crowded = booking.ahead is not None or target.prefilling or target.foreign
+        self._prefill.learn(amounts, seconds, CROWDED if crowded else CLEAN)
         self._fetched = (self._fetched[0] or match.host > 0, self._fetched[1] or match.disk > 0)
         self.known = True
         self._publish()
@@ -102,18 +114,24 @@ class Speeds:
         amounts = (1, target.sequences, target.context)
         if self._decode.samples:
             target.decode_pace.learn(step / self._decode.predict(amounts))
-        self._decode.learn(amounts, step, CROWDED if target.foreign or target.mirrors else CLEAN)
+        self._decode.learn(amounts, step, (CROWDED if target.foreign else CLEAN) + 1 / tokens)
+        if target.sequences <= FEW_SEQUENCES:
+            empty = step * self._decode.weights[0] / self._decode.predict(amounts)
+            ratio = min(max(empty / (self._empty or empty), 0.1), 1.5)
+            self._empty = (self._empty or empty) * ratio**0.2
         self._publish()
 
     def served_whole(self, booking: Booking, now: float) -> None:
         """A reply that was not streamed tells only its total time. It is used while no stream tells more."""
         target, tokens = booking.target, booking.output_tokens // booking.job.sequences
-        if not (tokens and booking.job.prompt.length) or now <= booking.sent or now - self._streamed_at < 60:
+        if booking.squeezed or not (tokens and booking.job.prompt.length) or now <= booking.sent:
+            return
+        if now - self._streamed_at < STREAMS_TELL_SECS:
             return
         if now - self._prefill_at < SAMPLE_SECS and self._prefill.samples > SETTLED:
             return
         self._prefill_at = now
-        prompt, batch = _prefill_amounts(booking), (1, target.sequences, target.context)
+        prompt, batch = _prefill_amounts(booking, booking.ahead or 0.0), (1, target.sequences, target.context)
         prefill, step = self._prefill.predict(prompt), self._decode.predict(batch)
         # Prompts that came after it took their time out of its decoding.
         prefills, decoding = prefill + target.worked - booking.worked, max(tokens - 1, 1) * step
@@ -124,7 +142,9 @@ class Speeds:
             # Either part may be to blame for all of the error, and the larger part is the surer witness.
             self._prefill.learn(prompt, prefill * ratio ** (1 / max(share, 0.2)), CROWDED / share)
             ratio *= (prefills + decoding) / (prefills * self._prefill.predict(prompt) / prefill + decoding)
-            self._decode.learn(batch, step * ratio ** (1 / max(1 - share, 0.2)), CROWDED / max(1 - share, 0.01))
+            self._decode.learn(
+                batch, step * ratio ** (1 / max(1 - share, 0.2)), CROWDED / max(1 - share, 0.01)
+            )
         else:
             self._prefill.learn(prompt, prefill * ratio, BLIND)
             self._decode.learn(batch, step * ratio, BLIND)
@@ -146,7 +166,7 @@ class Speeds:
         }
 
 
-def _prefill_amounts(booking: Booking) -> tuple[float, ...]:
+def _prefill_amounts(booking: Booking, ahead: float) -> tuple[float, ...]:
     match, new = booking.match, booking.new_tokens
     pairs = (new - booking.job.extra_tokens) * (match.cached + booking.job.prompt.length) / 2
-    return 1, new + (booking.ahead or 0), pairs, match.host, match.disk
+    return 1, new + ahead, pairs, match.host, match.disk

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from math import inf
 
 from policies.fleet import Fleet
-from policies.jobs import Job
+from policies.index.view import Match
 from policies.learning.replies import Replies
 from policies.scheduler.goals import Goals
 from policies.scheduler.memory import shortfall, wait_for_room
@@ -17,7 +17,7 @@ WORK = 1.0
 WORK_PER_STREAM = 0.5
 """Besides its own time, a second of prefill delays the jobs to come, and each stream on the target."""
 DECODE = 1.0
-COPY = 2.0
+COPY = 10.0
 """Computing what another target holds also takes cache for a second copy."""
 PLANT = 1.0
 """A hybrid model keeps a state where this prompt leaves a known prefix, and later prompts hit that."""
@@ -28,8 +28,9 @@ LOYALTY = 0.1
 ADAPTER = 0.1
 """In TTFT targets: a request that misses its targets, moving a conversation, and loading an adapter."""
 HOT_COPIES = 2
+HOT_STREAMS = 6
 HOT_IMBALANCE = 4
-"""A prefix spreads once its target has taken twice its length in other tokens, and another far less."""
+"""A prefix spreads once it has drawn twice its length, or a few streams, and another target has far less."""
 FEW, MOST_WEIGHED = 4, 12
 """Risk is worked out for a few of the cheapest offers, and for more while one could still win."""
 QUICK_TOKENS = 5
@@ -43,57 +44,46 @@ class Costs:
         self._goals, self._replies, self._protection = goals, replies, protection
         self._sessions: OrderedDict[int, str] = OrderedDict()
 
-    def quote(self, job: Job, targets: list[Target], ticket: Ticket | None = None) -> Ticket:
-        """A ticket with an offer from each target: the given one, renewed, or else a new one."""
-        speeds, prompt = self._speeds, job.prompt
-        length, extra = prompt.length, job.extra_tokens
-        offers = []
-        least, deepest, alone = inf, -1, True
-        for target in targets:
-            match = target.cache.match(prompt)
-            gpu, host, disk, pending, _, _ = match
+    def quote(self, ticket: Ticket, targets: list[Target], matches: list[Match], now: float) -> None:
+        """Give the ticket an offer from each target, with the terms that depend on what it holds."""
+        job, speeds = ticket.job, self._speeds
+        length = job.prompt.length
+        offers = ticket.offers = []
+        deepest = -1
+        for target, match in zip(targets, matches, strict=True):
+            gpu, host, disk, pending, shared, _ = match
             cached = gpu + host + disk + pending
-            work = speeds.work(target, length - cached + extra, cached)
-            delay = speeds.latency + work
+            work = speeds.work(target, length - cached + job.extra_tokens, cached)
+            offer = Offer(target, match, work, speeds.latency + work)
             if host or disk:
-                delay += speeds.fetch(target, host, disk)
-            offers.append(Offer(target, match, work, delay))
-            if delay < least:
-                least = delay
-            if cached > deepest:
-                warmest, deepest, alone = offers[-1], cached, True
-            elif cached == deepest:
-                alone = False
-        if ticket is None:
-            return Ticket(job, offers, warmest, least_delay=least, alone=alone)
-        ticket.offers, ticket.warmest, ticket.least_delay, ticket.alone = offers, warmest, least, alone
-        return ticket
-
-    def price_caches(self, ticket: Ticket, now: float) -> None:
-        """Fill in the terms that depend on what the targets hold."""
-        job, offers, speeds, ttft = ticket.job, ticket.offers, self._speeds, self._goals.ttft
-        warmest, continues = ticket.warmest, ticket.earlier is not None
-        deepest = warmest.match.cached
-        intake = warmest.target.intake - deepest
-        hot = not continues and intake > HOT_COPIES * deepest
-        hinted = None if job.session is None else self._sessions.get(hash(job.session))
-        for offer in offers:
-            target, match = offer.target, offer.match
-            cached = match.cached
-            if cached < deepest:
-                # Fetching may be slower than computing, and then the copy is the cheaper choice.
-                copy = max(0.0, min(offer.work, offer.delay - warmest.delay))
-                if hot and HOT_IMBALANCE * target.intake < intake:
-                    offer.affinity = -1.01 * copy * (1 + WORK + WORK_PER_STREAM * target.sequences)
-                elif copy:
-                    offer.affinity = COPY * copy + LOYALTY * ttft * continues
-            elif hinted is not None and target.name == hinted:
-                offer.affinity = -LOYALTY * ttft
-            if match.shared > cached:
-                offer.affinity -= PLANT * speeds.work(target, match.shared - cached, cached)
+                offer.delay += speeds.fetch(target, host, disk)
+            if shared > cached:
+                offer.affinity = -PLANT * speeds.work(target, shared - cached, cached)
             if job.adapter is not None and job.adapter not in target.active_adapters:
-                offer.affinity += ADAPTER * ttft
-            offer.eviction = self._protection.harm(target, job.prompt.length - match.gpu - match.pending, now)
+                offer.affinity += ADAPTER * self._goals.ttft
+            offer.eviction = self._protection.harm(target, length - gpu - pending, now)
+            if cached > deepest:
+                warmest, deepest = offer, cached
+            offers.append(offer)
+        ticket.least_delay = min([offer.delay for offer in offers])
+        if deepest or job.session is not None:
+            self._price_leaving(ticket, warmest, deepest)
+
+    def _price_leaving(self, ticket: Ticket, warmest: Offer, deepest: int) -> None:
+        goals, session = self._goals, ticket.job.session
+        hinted = None if session is None else self._sessions.get(hash(session))
+        for offer in ticket.offers:
+            target = offer.target
+            if offer.match.cached == deepest:
+                if hinted is not None and target.name == hinted:
+                    offer.affinity -= LOYALTY * goals.ttft
+                continue
+            # Where fetching is slower than computing, a copy saves time and is not charged for.
+            copy = max(0.0, min(offer.work, offer.delay - warmest.delay))
+            if not ticket.continues and is_hot(warmest.target, target, deepest):
+                offer.affinity -= 1.01 * copy * (1 + WORK + WORK_PER_STREAM * target.sequences)
+            elif copy:
+                offer.affinity += COPY * (1 + goals.pressure) * copy + LOYALTY * goals.ttft * ticket.continues
 
     def price_loads(self, ticket: Ticket, risk: Risk, now: float) -> None:
         """Fill in the terms that depend on what the targets are running, and the sum."""
@@ -106,7 +96,7 @@ class Costs:
             streams, step = target.sequences, speeds.step_secs(target)
             offer.crowding = work * (WORK + WORK_PER_STREAM * streams)
             offer.crowding += DECODE * reply * (step + streams * own_step)
-            short = shortfall(target, job, reply)
+            short = shortfall(offer, job, reply)
             offer.memory = short and wait_for_room(target, short, ROOM * self._replies.mean * step)
             offer.risk = 0.0
             offer.cost = (
@@ -135,3 +125,11 @@ class Costs:
         sessions.move_to_end(hash(session))
         if len(sessions) > MAX_SESSIONS:
             sessions.popitem(last=False)
+
+
+def is_hot(holder: Target, other: Target, tokens: int) -> bool:
+    """Whether a shared prefix of so many tokens has drawn so much to its holder that a copy will pay."""
+    intake = holder.intake - tokens
+    return (intake > HOT_COPIES * tokens and intake > HOT_IMBALANCE * other.intake) or (
+        holder.sequences > HOT_STREAMS + HOT_IMBALANCE * other.sequences
+    )

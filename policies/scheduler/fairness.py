@@ -38,7 +38,8 @@ class Fairness:
             self._review(now)
 
     def sent(self, tenant: str, seconds: float) -> None:
-        self._served[tenant] = self._served.get(tenant, 0.0) + seconds
+        if tenant in self._served:
+            self._served[tenant] += seconds
 
     def served(self, tenant: str) -> float:
         return self._served.get(tenant, 0.0)

@@ -3,6 +3,7 @@
 from math import exp
 
 from policies.fleet import Fleet
+from policies.jobs import Booking
 
 STEPS_PER_TOKEN = 7
 """The default time per token, in steps of an empty engine. A batch that fills it wastes only a seventh."""
@@ -31,7 +32,7 @@ class Goals:
 
     def refresh(self, now: float) -> None:
         tuning = self._tuning
-        usual = max(STEPS_PER_TOKEN * self._speeds.step, LEAST_TPOT_SECS)
+        usual = max(STEPS_PER_TOKEN * self._speeds.empty_step, LEAST_TPOT_SECS)
         self.tpot = tuning.tpot_target_secs or usual
         self.ttft = tuning.ttft_target_secs or TOKENS_PER_TTFT * usual
         if now > self._faded_at + 1:
@@ -39,6 +40,15 @@ class Goals:
             self._faded_at = now
             share = self._missed + min(self._hopeless, MOST_HOPELESS)
             self.pressure = max(0.0, min(1.0, (share - CALM) / (STRAINED - CALM)))
+
+    def judge(self, booking: Booking, tokens: int, now: float) -> None:
+        """Count a reply that has ended. One that was not streamed shows only its total time."""
+        arrived, began = booking.job.arrived, booking.first_output
+        decoding = self.tpot * max(tokens, SHORTEST_REPLY)
+        if began is None:
+            self.count(missed=now - arrived > self.ttft + decoding)
+        else:
+            self.count(missed=began - arrived > self.ttft or now - began > decoding)
 
     def count(self, *, missed: bool = False, hopeless: bool = False) -> None:
         """Take one request's fate."""

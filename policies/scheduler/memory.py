@@ -1,25 +1,34 @@
 """Whether a job fits in a target's cache beside the requests that are running there."""
 
 from policies.jobs import Job
+from policies.scheduler.tickets import Offer
 from policies.target import Target
 
-USABLE = 0.98
-STATE_BLOCKS = 6
-"""A hybrid model's request holds two recurrent states while it prefills."""
+STATE_BLOCKS = 3
+"""For the recurrent state of a hybrid model's request."""
 
 
-def shortfall(target: Target, job: Job, reply_tokens: float) -> float:
-    """Tokens that must come free first. An idle target, or one of unknown size, takes anything."""
+def needs(target: Target, job: Job, reply_tokens: float) -> float:
+    """Tokens that must come free first, if the job shares nothing with what is running. May be negative.
+
+    An idle target, or one of unknown size, takes anything.
+    """
     cache = target.cache
     if not (cache.capacity and target.sequences):
         return 0.0
-    needed = job.prompt.length + job.extra_tokens + reply_tokens * job.sequences
-    if cache.hybrid:
-        needed += STATE_BLOCKS * cache.block_size
-    short = cache.pinned + target.overhead + needed - USABLE * cache.capacity
+    tokens = job.prompt.length + job.extra_tokens + reply_tokens * job.sequences
+    return target.used + tokens + cache.hybrid * STATE_BLOCKS * cache.block_size - cache.capacity
+
+
+def shortfall(offer: Offer, job: Job, reply_tokens: float) -> float:
+    """Tokens that must come free first."""
+    target = offer.target
+    short = needs(target, job, reply_tokens)
     if short <= 0:
         return 0.0
-    return short if short > job.prompt.length + needed else max(0.0, short - target.in_flight(job.prompt))
+    if offer.in_flight is None:
+        offer.in_flight = target.in_flight(job.prompt)
+    return max(0.0, short - offer.in_flight)
 
 
 def wait_for_room(target: Target, short: float, reply_secs: float) -> float:

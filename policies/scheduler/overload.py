@@ -5,6 +5,7 @@ from math import exp, inf
 from policies.fleet import Fleet
 from policies.scheduler.goals import Goals
 from policies.scheduler.queue import Queue
+from policies.scheduler.tickets import Ticket
 
 LASTING_TTFTS = 3
 FEWEST, FEWEST_PER_TARGET = 12, 2
@@ -17,7 +18,7 @@ class Overload:
         self._fleet, self._goals, self._queue = fleet, goals, queue
         self._since = inf
         self._backlog = 0.0
-        self._refused_at = self._watched_at = -inf
+        self._expired_at = self._watched_at = -inf
         self._late_seconds = self._late_at = 0.0
 
     def watch(self, now: float) -> None:
@@ -45,13 +46,15 @@ class Overload:
     def sent_late(self, seconds: float, now: float) -> None:
         self._late_seconds, self._late_at = self._late_capacity(now) + seconds, now
 
-    def refused(self, now: float) -> None:
-        self._refused_at = now
+    def expired(self, now: float) -> None:
+        """A job was refused after the longest hold."""
+        self._expired_at = now
 
-    def is_hopeless(self, ahead: float, now: float) -> bool:
-        """Whether a late job behind `ahead` seconds of others is sure to be refused, as some just were."""
-        recent = now - self._refused_at < self._fleet.tuning.max_hold_secs
-        return recent and self.is_lasting(now) and ahead > self._late_capacity(now) + self._keep()
+    def is_hopeless(self, ticket: Ticket, now: float) -> bool:
+        """Whether a late job is sure to end in a refusal, as some have lately done."""
+        if now - self._expired_at >= self._fleet.tuning.max_hold_secs or not self.is_lasting(now):
+            return False
+        return self._queue.late_ahead(ticket) > self._late_capacity(now) + self._keep()
 
     @property
     def retry_after(self) -> float:

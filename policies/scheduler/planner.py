@@ -23,7 +23,7 @@ LEAD = 0.03
 SHORT = 0.1
 """In TTFT targets. A target takes any job when its backlog is under the first, or one that keeps it
 under the second."""
-CALM_WAIT = 2.0
+CALM_WAIT = 5.0
 """With no pressure, a second in a queue weighs this much more, which keeps the tail short."""
 FIRST_RISK, LAST_RISK, LATE_RISK = 0.1, 0.6, 0.15
 """Streams that a job may spoil under full pressure: at once, at its last chance, and once it is late."""
@@ -47,11 +47,13 @@ class Planner:
         self._claims: dict[Target, float] = {}
         """Prefill that waiting jobs intend for each target."""
         self._contested: dict[Target, tuple[int, str | None]] = {}
-        """Targets that a job in time is waiting to have room on, and that job's line."""
+        self._reserved: dict[Target, tuple[int, str | None]] = {}
+        """Targets where a job waits for streams to catch up, or for memory, each with that job's line."""
 
     def begin(self) -> None:
         self._claims.clear()
         self._contested.clear()
+        self._reserved.clear()
 
     def wait(self, target: Target, now: float) -> float:
         """Until a prompt sent there now would start."""
@@ -93,16 +95,13 @@ class Planner:
         if offer.eviction and now < ticket.due and self._is_harmful(offer, waited):
             return Obstacle.WORKING_SET
         backlog = max(0.0, target.busy_until - now) + self._claims.get(target, 0.0)
-        if (
-            backlog > max(LEAD * goals.ttft, self._fleet.speeds.leeway)
-            and backlog + offer.work > SHORT * goals.ttft
-        ):
+        if backlog > self._lead() and backlog + offer.work > SHORT * goals.ttft:
             return Obstacle.BACKLOG
-        if target in self._contested and (
-            (ticket.late and pressure) or self._contested[target] != ticket.line
-        ):
+        if target in self._contested and (ticket.late or self._contested[target] != ticket.line):
             return Obstacle.TURN
-        if shortfall(target, job, min(self._replies.mean, job.max_tokens or inf)):
+        if target in self._reserved and (not pressure or self._reserved[target] != ticket.line):
+            return Obstacle.TURN
+        if shortfall(offer, job, min(self._replies.mean, job.max_tokens or inf)):
             return Obstacle.MEMORY
         if ticket.late:
             allowed = LATE_RISK / pressure if pressure else inf
@@ -116,16 +115,26 @@ class Planner:
             return Obstacle.STREAMS
         return None
 
-    def defer(self, ticket: Ticket, offer: Offer, obstacle: Obstacle, now: float) -> None:
-        """Note that the job waits for this offer."""
+    def defer(self, ticket: Ticket, offer: Offer, obstacle: Obstacle, now: float) -> float:
+        """Note that the job waits for this offer. Returns when the obstacle may have gone by itself."""
         goals, target = self._goals, offer.target
         if obstacle is Obstacle.BACKLOG:
             claimed = self._claims.get(target, 0.0)
             ready = max(now, target.busy_until) + claimed + offer.delay
             if not goals.pressure or ready < ticket.job.arrived + MARGIN * goals.ttft:
                 self._claims[target] = claimed + offer.work
-        elif obstacle is not Obstacle.WORKING_SET and not ticket.late:
+            if (opens_at := target.busy_until - 0.9 * self._lead()) > now:
+                return opens_at
+        elif obstacle is Obstacle.STREAMS and not ticket.late:
             self._contested.setdefault(target, ticket.line)
+            return now + 2 * goals.tpot
+        elif obstacle is Obstacle.MEMORY and (not goals.pressure or not ticket.late):
+            # Under pressure smaller jobs of its own line may use the room that is too little for it.
+            self._reserved.setdefault(target, ticket.line)
+        return now + 10 * goals.tpot
+
+    def _lead(self) -> float:
+        return max(LEAD * self._goals.ttft, self._fleet.speeds.leeway)
 
     def opens_at(self, now: float) -> float:
         """When a target's backlog will first let it take a job; not later than now if one can already."""

@@ -14,10 +14,10 @@ from policies.target import Target
 CONVERSATIONAL = 0.6
 WORTH_PRICING = 0.4
 """Shares of requests that continue a recent one: to hold jobs, and to count evictions at all."""
-HEADROOM = 0.15
+HEADROOM = 0.25
 """Of the cache, kept for live conversations to grow into."""
 LIVE = 1.5
-HARMLESS = 0.2
+HARMLESS = 0.4
 """Of the TTFT target."""
 PATIENCE = 100.0
 """Seconds of waiting for each second of harm beyond that."""
@@ -41,11 +41,13 @@ class Protection:
         reuse, cache, speeds = self._reuse, target.cache, self._speeds
         if reuse.conversational < WORTH_PRICING or not cache.capacity:
             return 0.0
-        evicted = cache.next_evicted(tokens + int(HEADROOM * cache.capacity))
-        live = sum(count * reuse.chance(now - used) for count, used in evicted)
+        needed = tokens + int(HEADROOM * cache.capacity)
+        live = sum(count * reuse.chance(now - used) for count, used in cache.next_evicted(needed))
+        # Where running requests fill the cache, it is they that would be evicted, as soon as they end.
+        live = (live and LIVE * live / reuse.chance(0)) + max(0, cache.pinned + needed - cache.capacity)
         if not live:
             return 0.0
-        live = min(LIVE * live / reuse.chance(0), tokens)
+        live = min(live, tokens)
         if cache.exact and cache.blocks()[Tier.HOST]:
             return speeds.fetch(target, int(live), 0)
         return live * speeds.work(target, 1, target.context // (2 * target.sequences or 1))

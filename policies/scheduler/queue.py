@@ -18,7 +18,7 @@ _Place: TypeAlias = tuple[float, int, Ticket]
 _Line: TypeAlias = tuple[list[_Place], list[_Place]]
 """Those that can still be in time, and those that are late."""
 
-MOST_FRESH, MOST_LATE = 24, 8
+MOST_FRESH, MOST_LATE = 24, 24
 """How many of each kind in a line are looked at in one round."""
 
 
@@ -77,11 +77,11 @@ class Queue:
         fresh, late = self._lines[self._ordered(served)[-1]]
         return (late or fresh)[-1][2]
 
-    def late_ahead(self, ticket: Ticket, most: int) -> float:
-        """The engine time of the late jobs that would go before it, counting `most` of them at most."""
+    def late_ahead(self, ticket: Ticket) -> float:
+        """The engine time of the late jobs that would go before it, judged from the first few."""
         late = self._lines.get(ticket.line, ([], []))[1]
         count = bisect_left(late, (ticket.rank, inf))
-        sample = late[: min(count, most)]
+        sample = late[: min(count, MOST_LATE)]
         return sum(place[2].seconds for place in sample) * count / len(sample) if sample else 0.0
 
     def _ordered(self, served: Callable[[str], float]) -> list[tuple[int, str | None]]:

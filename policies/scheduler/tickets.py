@@ -2,7 +2,7 @@
 
 from math import inf
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from policies.index.view import Match
 from policies.jobs import Job
@@ -30,21 +30,22 @@ class Offer(Struct, eq=False):
     """Streams that it would make too slow."""
     cost: float = 0.0
     """All of these. The wait behind other prefills comes on top."""
+    in_flight: int | None = None
+    """Tokens that it shares with a running request, once that has mattered."""
 
 
 class Ticket(Struct, eq=False):
     job: Job
-    offers: list[Offer]
-    warmest: Offer
+    continues: bool
+    """It is a later turn of a conversation."""
+    offers: list[Offer] = field(default_factory=list)
+    least_delay: float = 0.0
     quoted_at: float = 0.0
     quoted_after: int = 0
     """`Fleet.booked` when the offers were made."""
     review_at: float = -inf
-    least_delay: float = 0.0
-    alone: bool = True
-    """No other offer has as deep a match as `warmest`."""
-    earlier: int | None = None
-    """The tail of the turn that it continues."""
+    stuck_on: Offer | None = None
+    """The offer that it last found no room in."""
     tail: int | None = None
     """The key by which its own next turn will be known."""
     late: bool = False

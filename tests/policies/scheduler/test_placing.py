@@ -44,7 +44,7 @@ def test_a_burst_that_shares_a_cold_prefix_prefills_it_once():
     assert sum(booking.new_tokens for booking in bookings) < 21_000
 
 
-@pytest.mark.parametrize(("backlog", "waits"), [(10_000, True), (150_000, False)])
+@pytest.mark.parametrize(("backlog", "waits"), [(15_000, True), (150_000, False)])
 def test_a_job_waits_for_its_warm_target_only_while_that_is_cheaper(backlog, waits):
     pool = taught(make_pool(targets=2))
     warm = serve(pool, job(("document", 10_000), now=-20.0), ttft=1.1).target
