@@ -114,7 +114,7 @@ class Pool:
 
     def prefill_seconds(self, target: Target, tokens: int, cached: int = 0) -> float:
         """The learned time to compute `tokens` new tokens after `cached` ones on an idle target."""
-        return self.speeds.latency + self._speeds.work(target, tokens, cached)
+        return self.speeds.latency + self.speeds.work(target, tokens, cached)
 
     def report(self, now: float) -> bytes:
         """This router's load per target and its placements since the last report, for the other routers."""
