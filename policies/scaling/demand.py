@@ -30,7 +30,7 @@ PATIENT = 0.2
 MOST_GROWTH = 0.5
 """Once requests wait this share of the TTFT target the fleet must grow, by half at a whole target."""
 DOWN_SECS = 120.0
-DOWN_MARGIN = 0.85
+DOWN_MARGIN = 0.9
 """The figure falls once a smaller fleet would have had room to spare for so long."""
 SETTLE_SECS = 60.0
 SETTLING_GROWTH = 1.1

@@ -1,6 +1,6 @@
 """The prefixes that requests are likely to want again: shared openings, and conversations' latest turns.
 
-They are read off the bookings in flight a few times a second, so a request pays nothing for it. Other
+They are read off the bookings in flight a few times a second, off any request's path. Other
 routers' bookings count too, so all routers come to the same list, but only one has a prefix's tokens:
 the one that served it last. That settles who sends a warm-up, with nothing to agree on.
 """
@@ -29,6 +29,8 @@ HEAT_SECS = 300.0
 SOON_SECS = 60.0
 LOOSE_TOKENS = 16
 """A chat template may rewrite so many of a prompt's last tokens in the next turn."""
+MOST_STALLS = 2
+"""What looks like a conversation but does not grow is a shared prefix with short questions."""
 TURNS_REMEMBERED = 100
 CONVERSATIONAL = 0.25
 """With a smaller share of requests continuing another, no turn earns a warm-up, so none keeps its tokens."""
@@ -51,6 +53,8 @@ class Prefix:
     """Of a conversation, the leading tokens that others have too."""
     heat: float = 0.0
     """Of a shared prefix, its hits, fading since `seen`. 0 for a conversation."""
+    stalls: int = 0
+    """Turns in a row that added no block."""
 
 
 class _Table(OrderedDict[int, Prefix]):
@@ -83,6 +87,7 @@ class Prefixes:
         self._shared, self._turns = _Table(), _Table()
         self._began = inf
         self._looked_at = -inf
+        self._unseen: list[tuple[Booking, bool]] = []
         self._requests = self._continued = self._gaps = 0.0
         """Fading sums: requests, those that continued a conversation, and the time since its last turn."""
 
@@ -94,15 +99,22 @@ class Prefixes:
         yield from self._shared.values()
         yield from self._turns.values()
 
+    def served(self, booking: Booking) -> None:
+        """One of ours has ended. If it was quick, no look has seen it."""
+        if booking.sent > self._looked_at and len(self._unseen) < MAX_NOTED // 4:
+            self._unseen.append((booking, True))
+
     def look(self, targets: list[Target], now: float) -> None:
         """Note what has been booked since the last look."""
         since, self._looked_at = self._looked_at, now
+        news, self._unseen = self._unseen, []
         most = max(4, MAX_NOTED // (len(targets) or 1))
         for target in targets:
-            for bookings in (target.bookings, target.mirrors):
-                if bookings:
-                    for booking in takewhile(lambda b: b.sent > since, islice(reversed(bookings), most)):
-                        self._note(booking, ours=self._keeps_tokens and bookings is target.bookings)
+            for bookings in filter(None, (target.bookings, target.mirrors)):
+                latest = takewhile(lambda booking: booking.sent > since, islice(reversed(bookings), most))
+                news += ((booking, bookings is target.bookings) for booking in latest)
+        for booking, ours in sorted(news, key=lambda each: each[0].sent):
+            self._note(booking, ours=ours and self._keeps_tokens)
         self._shared.trim(now)
         self._turns.trim(now)
 
@@ -139,15 +151,19 @@ class Prefixes:
         self._gaps = self._gaps * kept + (min(now - earlier.seen, 2 * SOON_SECS) if earlier else 0.0)
 
         blocks = min(booking.match.shared // size, len(keys))
+        tokens = (job.prompt.length - LOOSE_TOKENS) // size * size
+        stalls = earlier.stalls + 1 if earlier and tokens <= earlier.tokens else 0
+        if stalls >= MOST_STALLS:
+            earlier = None
         common = earlier.common if earlier else blocks * size
         if blocks and not earlier:
             known = self._shared.get(keys[blocks - 1])
-            heat = 1 + (known.heat * exp(min(known.seen - now, 0) / HEAT_SECS) if known else 0)
+            heat = max(stalls, 1) + (known.heat * exp(min(known.seen - now, 0) / HEAT_SECS) if known else 0)
             self._shared.put(keys[blocks - 1], _prefix(booking, ours, common, heat=heat))
-        if booking.tail is not None:
-            tokens = (job.prompt.length - LOOSE_TOKENS) // size * size
+        if booking.tail is not None and (earlier or tokens > common):
             ours = ours and self._continued > CONVERSATIONAL * self._requests
-            turns.put(booking.tail, _prefix(booking, ours, tokens, common))
+            turns.put(booking.tail, turn := _prefix(booking, ours, tokens, common))
+            turn.stalls = stalls if earlier else 0
 
 
 def _prefix(booking: Booking, ours: bool, tokens: int, common: int = 0, heat: float = 0.0) -> Prefix:

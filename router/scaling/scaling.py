@@ -14,6 +14,7 @@ from router.admin.server import json_reply
 from router.discovery.discovery import Discovery
 from router.metrics.export import family
 from router.proxy.dispatcher import Dispatcher
+from router.proxy.exchange import Exchange
 from router.proxy.gateway import Gateway
 from router.scaling.deletion_costs import DeletionCosts
 from router.scaling.options import ScalingOptions
@@ -30,8 +31,7 @@ class Scaling:
         self._worth: dict[Target, float] = {}
         self._warm_ups = WarmUps(gateway.headers)
         self._costs = DeletionCosts(discovery)
-        if options.warm_replicas:
-            gateway.observers.append(self._warm_ups.note_salt)
+        gateway.observers.append(self._observe)
 
     async def run(self) -> None:
         try:
@@ -68,6 +68,13 @@ class Scaling:
         yield family("warm_up_tokens_total", "Tokens that they computed", ("model",), tokens)
         writes = [(("written",), self._costs.writes), (("failed",), self._costs.failures)]
         yield family("deletion_costs_total", "Tries to annotate a pod", ("outcome",), writes)
+
+    def _observe(self, exchange: Exchange) -> None:
+        booking, call = exchange.booking, exchange.call
+        if booking and call and exchange.status == 200 and (scaler := self._scalers.get(exchange.dispatcher)):
+            scaler.prefixes.served(booking)
+            if call.salt and scaler.warming:
+                self._warm_ups.note_salt(booking.job.prompt, call.salt)
 
     async def _show(self, request: web.Request) -> web.Response:
         await self._appraise()

@@ -14,7 +14,6 @@ from policies.keys import TOKEN_BYTES, Prompt, TokenPrompt, root_key
 from policies.scaling.warming import Warming
 from router.fleet.engine import Engine
 from router.http.messages import JSON
-from router.proxy.exchange import Exchange
 from router.proxy.headers import HeaderRules
 from router.tasks import Tasks
 
@@ -35,10 +34,9 @@ class WarmUps:
         """By the root of the keys that they lead to."""
         self._tasks = Tasks()
 
-    def note_salt(self, exchange: Exchange) -> None:
-        salt = exchange.call and exchange.call.salt
-        if salt and exchange.job and len(salt) <= MAX_SALT_CHARS:
-            self._salts.put(cast(TokenPrompt, exchange.job.prompt).root, salt)
+    def note_salt(self, prompt: Prompt, salt: str) -> None:
+        if len(salt) <= MAX_SALT_CHARS and isinstance(prompt, TokenPrompt):
+            self._salts.put(prompt.root, salt)
 
     def cut(self, prompt: Prompt, adapter: str | None, tokens: int) -> Prompt | None:
         """The root shows that we have the right salt, so a prefix never enters another tenant's cache."""
