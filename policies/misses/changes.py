@@ -4,13 +4,17 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count, takewhile
 from typing import Any, NamedTuple
+
+from msgspec.json import encode
 
 from policies.misses.overlap import common
 
 _SWITCHES = ("chat_template_kwargs", "reasoning_effort", "reasoning", "thinking")
 _CONTENT = ("tools", "documents", "system", "instructions", "messages", "input", "prompt", "text")
 _TURNS = ("messages", "input")
+_REPLY_PARTS = ("assistant", "reasoning", "function_call")
 _REASONING = ("reasoning", "reasoning_content", "thinking")
 _UNRENDERED = (
     "cache_control",
@@ -28,6 +32,7 @@ _VERBATIM = ("parameters", "input_schema", "arguments", "input")
 _BILLING_LINE = "x-anthropic-billing-header"
 _MOST_CHARS_PER_TOKEN = 12
 _CONTEXT = 48
+_STRIDE = 4096
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _TIME = re.compile(
@@ -75,13 +80,40 @@ def find_change(earlier: Any, later: Any, parted: int) -> Change:
     return _in_template(earlier) if any(name in earlier for name in _TURNS) else UNKNOWN
 
 
+def find_reply(earlier: Any, later: Any) -> tuple[Change, float]:
+    """For a next turn that lost the reply before it: why, and the reply's share of the added text."""
+    if not (isinstance(earlier, dict) and isinstance(later, dict)):
+        return UNKNOWN, 0
+    old, new = (body.get("messages") or body.get("input") for body in (earlier, later))
+    if not (isinstance(old, list) and isinstance(new, list)):
+        return UNKNOWN, 0
+    added = new[len(old) :]
+    reply = list(takewhile(_is_reply, added))
+    change = _in_template({"messages": reply})
+    if change.kind == "template":
+        change = Change("reply_opening", "template")
+    return change, _shown_chars(reply) / (_shown_chars(added) or 1)
+
+
+def _is_reply(turn: Any) -> bool:
+    return isinstance(turn, dict) and (turn.get("role") or turn.get("type")) in _REPLY_PARTS
+
+
+def _shown_chars(value: Any) -> int:
+    if isinstance(value, dict) and value.get("type") not in _REASONING:
+        return sum(_shown_chars(inner) for key, inner in value.items() if key not in _REASONING)
+    if isinstance(value, list):
+        return sum(map(_shown_chars, value))
+    return len(value.rpartition("</think>")[2]) if isinstance(value, str) else 0
+
+
 def _in_list(name: str, old: list[Any], new: list[Any], parted: int) -> Change | None:
     chars = 0
     for index, (one, other) in enumerate(zip(old, new, strict=False)):
         if chars > _MOST_CHARS_PER_TOKEN * (parted + 16):
             return None  # the tokens parted well before here, so the template did it
         where = f"{name}[{index}]"
-        if change := _in_value(where, one, other):
+        if encode(one) != encode(other) and (change := _in_value(where, one, other)):
             if one != other and one in new[index:] and other in old[index:]:
                 return Change("reordered_tools" if name == "tools" else "reordered_documents", where)
             if one != other and (one in new[index:] or other in old[index:]):
@@ -138,7 +170,8 @@ def _plain(value: Any) -> Any:
 
 
 def _in_text(where: str, old: str, new: str) -> Change:
-    at = common(old.encode("utf-32-le", "replace"), new.encode("utf-32-le", "replace")) // 4
+    at = next(at for at in count(0, _STRIDE) if old[at : at + _STRIDE] != new[at : at + _STRIDE])
+    at += common(old[at : at + _STRIDE].encode("utf-32-le"), new[at : at + _STRIDE].encode("utf-32-le")) // 4
     start = max(at - _CONTEXT, 0)
     before, after = old[start : at + _CONTEXT], new[start : at + _CONTEXT]
 

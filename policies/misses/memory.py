@@ -16,7 +16,7 @@ from policies.misses.overlap import CLOSING, LEAST_LOSS, common, compare, landma
 KEEP_SECS = 900.0
 MOST_KEPT = 8192
 MOST_BODY_BYTES = 1 << 20
-MOST_TOKEN_BYTES = 2 << 20
+MOST_TOKEN_BYTES = 1 << 20
 MOST_BLOCKS = 4 << 20
 MOST_RUNS = 50_000
 _LANDMARKS = 32_768
@@ -30,6 +30,8 @@ class Kept:
     tokens: bytes = b""
     body: bytes = b""
     time: float = 0.0
+    reply: int = 0
+    """Tokens generated after it."""
 
 
 class Mark(Receipt, kw_only=True):
@@ -53,6 +55,8 @@ class Likeness(NamedTuple):
     parted: int
     earlier_body: bytes
     """Where it left the nearest prompt, and that one's request, if we still have it."""
+    lost_reply: int = 0
+    """That one's reply, if this is its next turn but differs in the last few tokens before the reply."""
 
 
 class Memory:
@@ -84,6 +88,7 @@ class Memory:
 
         continues = earlier and not changed and parted > max(len(earlier.tokens) - CLOSING, 0)
         kept = earlier if earlier and continues else Kept(scope)
+        lost_reply = kept.reply if prompt.exact_length and parted < len(kept.tokens) else 0
         self._keep(kept, tokens, body, now)
         self._landmarks.update(dict.fromkeys((scope, *marks), kept))
         last = max(prompt.length - 1, 0)  # the engine always computes this one
@@ -94,6 +99,7 @@ class Memory:
             changed // TOKEN_BYTES if changed >= LEAST_LOSS else 0,
             parted // TOKEN_BYTES,
             earlier_body,
+            lost_reply,
         )
 
     def expire(self, now: float) -> None:
@@ -128,7 +134,7 @@ class Memory:
 
     def _keep(self, kept: Kept, tokens: bytes, body: bytes, now: float) -> None:
         self.size += len(tokens) + len(body) - len(kept.tokens) - len(kept.body)
-        kept.tokens, kept.body, kept.time = tokens, body, now
+        kept.tokens, kept.body, kept.time, kept.reply = tokens, body, now, 0
         self._kept[kept] = None
         self._kept.move_to_end(kept)
         self.expire(now)

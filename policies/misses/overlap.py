@@ -19,8 +19,8 @@ CLOSING = 24 * TOKEN_BYTES
 
 _PROBE = 12 * TOKEN_BYTES
 _NEAR = 4096
-_MOST_WORK = 2 << 20  # bytes searched: about two milliseconds
-_MOST_SCANNED = 1 << 19
+_MOST_WORK = 1 << 20  # bytes searched: about a millisecond
+_MOST_SCANNED = 1 << 18
 _LANDMARKS = 64
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
@@ -63,7 +63,7 @@ def common(ours: bytes, theirs: bytes, at: int = 0, their_at: int = 0, *, back: 
 
 
 def compare(ours: bytes, theirs: bytes, work: int = _MOST_WORK) -> Overlap:
-    """`theirs` came first. Once `work` bytes have been searched, the rest counts as different."""
+    """`theirs` came first. Once `work` bytes have been searched, the rest is taken to be as alike."""
     at = floor = hint = parted = common(ours, theirs)
     runs: list[Run] = []
     failures, unused = 0, len(theirs) - parted
@@ -85,7 +85,11 @@ def compare(ours: bytes, theirs: bytes, work: int = _MOST_WORK) -> Overlap:
         at += max(_PROBE, (at - floor) // 2 // TOKEN_BYTES * TOKEN_BYTES)
         failures += 1
     examined = len(ours) if work > 0 else min(at, len(ours))
-    return Overlap(parted, runs, bool(runs) and _nearly_same(parted, runs, examined, len(theirs)))
+    nearly_same = bool(runs) and _nearly_same(parted, runs, examined, len(theirs))
+    if nearly_same and examined < len(ours):
+        share = (len(theirs) - parted - unused) / (examined - parted)
+        runs.append(Run(examined, hint, min(int(share * (len(ours) - examined)), unused)))
+    return Overlap(parted, runs, nearly_same)
 
 
 def _nearly_same(parted: int, runs: list[Run], our_end: int, their_end: int) -> bool:
@@ -105,7 +109,7 @@ def landmarks(prompt: bytes, start: int, step: int, seed: int) -> list[int]:
 
     `step` is the bytes by which content can shift. A longer stretch picks a subset of what its parts would.
     """
-    start = max(start, len(prompt) - _MOST_SCANNED) // step * step
+    start = max(start, len(prompt) - _MOST_SCANNED * step) // step * step
     size = len(prompt) - start
     if size < LEAST_LOSS:
         return []

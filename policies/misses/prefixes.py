@@ -1,20 +1,24 @@
 """The hottest prefixes of one model: the places where many prompts part."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import count
 from math import exp
 
 from policies.index.recent import Recent
 from policies.keys import TOKEN_BYTES, TokenPrompt
+from policies.target import Target
 
 MOST_PREFIXES = 48
 LONGEST = 1 << 16
 """Tokens. A longer prefix is shown cut to this."""
 HEAT_SECS = 900.0
+MOST_MATCHES = 512
 
 
 @dataclass(slots=True, eq=False)
 class Prefix:
+    number: int
+    """Its name for an operator, since a key would confirm a guess at its text."""
     key: int
     blocks: int
     block_size: int
@@ -26,6 +30,23 @@ class Prefix:
     """Its requests, fading with age."""
     where: str | None = None
     text: str | None = None
+    holders: dict[str, int] = field(default_factory=dict)
+    checked: float = 0.0
+
+    def find_holders(self, targets: list[Target], now: float) -> None:
+        held = ((target.name, target.cache.match(self.prompt).cached) for target in targets)
+        self.holders, self.checked = {name: tokens for name, tokens in held if tokens}, now
+
+    def describe(self, model: str) -> dict[str, object]:
+        return {
+            "id": str(self.number),
+            "model": model,
+            "tenant": self.tenant,
+            "tokens": self.blocks * self.block_size,
+            "requests": round(self.requests),
+            "where": self.where,
+            "replicas": [{"name": name, "cached_tokens": tokens} for name, tokens in self.holders.items()],
+        } | ({} if self.text is None else {"text": self.text})
 
     def starts(self, prompt: TokenPrompt) -> bool:
         keys = prompt.keys(self.block_size)
@@ -36,6 +57,7 @@ class Prefixes:
     def __init__(self) -> None:
         self._prefixes: dict[int, Prefix] = {}
         self._forks: Recent[int, int] = Recent(8192)
+        self._numbers = count(1)
 
     def count(
         self, prompt: TokenPrompt, block_size: int, seen: int, tenant: str, weight: float
@@ -64,7 +86,9 @@ class Prefixes:
         start = TokenPrompt(
             prompt.tokens[: length * TOKEN_BYTES], prompt.root, min(prompt.exact_length, length)
         )
-        self._prefixes[key] = prefix = Prefix(key, blocks, block_size, start, tenant, heat, heat)
+        self._prefixes[key] = prefix = Prefix(
+            next(self._numbers), key, blocks, block_size, start, tenant, heat, heat
+        )
         return prefix
 
     def fade(self, elapsed: float) -> None:
@@ -73,8 +97,11 @@ class Prefixes:
             if prefix.heat < 1:
                 del self._prefixes[prefix.key]
 
-    def tree(self, show: Callable[[Prefix], dict[str, object]]) -> list[dict[str, object]]:
-        """Each as `show` has it, with its `children`; the most requested first."""
+    def tree(self, model: str, targets: list[Target], now: float) -> list[dict[str, object]]:
+        """The most requested first. In a large fleet, only the stalest holders are looked up again."""
+        stalest = sorted(self._prefixes.values(), key=lambda prefix: prefix.checked)
+        for prefix in stalest[: MOST_MATCHES // (len(targets) or 1) + 1]:
+            prefix.find_holders(targets, now)
         children: dict[Prefix | None, list[Prefix]] = {}
         prefixes = sorted(self._prefixes.values(), key=lambda prefix: -prefix.blocks)
         for index, prefix in enumerate(prefixes):
@@ -83,6 +110,6 @@ class Prefixes:
 
         def below(parent: Prefix | None) -> list[dict[str, object]]:
             ranked = sorted(children.get(parent, ()), key=lambda prefix: -prefix.requests)
-            return [show(prefix) | {"children": below(prefix)} for prefix in ranked]
+            return [prefix.describe(model) | {"children": below(prefix)} for prefix in ranked]
 
         return below(None)

@@ -5,11 +5,13 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from policies.misses.changes import UNKNOWN, Change, find_change
+from policies.misses.changes import UNKNOWN, Change, find_change, find_reply
 from policies.misses.memory import MOST_BODY_BYTES
 
-_MOST_VALUES = 8000
-_FIRST_QUESTION_WITHIN = 1 << 16
+_MOST_VALUES = 16_000
+_USER = b'"user"'
+_HOPS = range(6)
+_SEARCHED_BYTES = 1 << 14
 _QUESTION_BYTES = 2048
 _DIGEST_BYTES = 128
 _PROMPT_PLACE = 4096
@@ -27,10 +29,15 @@ def change_between(earlier: bytes, later: bytes, parted: int) -> Change:
         return UNKNOWN
 
 
+def reply_between(earlier: bytes, later: bytes) -> tuple[Change, float]:
+    try:
+        return find_reply(_decode(earlier), _decode(later))
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return UNKNOWN, 0
+
+
 def _decode(body: bytes) -> Any:
-    # Prose has commas too, but a value costs the decoder far more than a word does.
-    values = body.count(b'":') + body.count(b",") // 8
-    return msgspec.json.decode(body) if values <= _MOST_VALUES else None
+    return msgspec.json.decode(body) if body.count(b",") <= _MOST_VALUES else None
 
 
 def conversation_digest(body: bytes, tokens: bytes) -> int:
@@ -38,7 +45,7 @@ def conversation_digest(body: bytes, tokens: bytes) -> int:
 
     It is taken from the end of the first user message. With no such message, a fixed place has to do.
     """
-    start = body.find(b'"user"', 0, _FIRST_QUESTION_WITHIN)
+    start = _first_question(body)
     if start < 0:
         return xxh3_64_intdigest(
             tokens[_PROMPT_PLACE : _PROMPT_PLACE + _DIGEST_BYTES] or tokens[-_DIGEST_BYTES:]
@@ -49,3 +56,14 @@ def conversation_digest(body: bytes, tokens: bytes) -> int:
     elif end - start < 16:  # the role came after the content
         start = 0
     return xxh3_64_intdigest(body[start if start > end - _DIGEST_BYTES else end - _DIGEST_BYTES : end])
+
+
+def _first_question(body: bytes) -> int:
+    """Looking for one byte is far quicker than for a word, and a role is named next to a brace."""
+    at = 0
+    for _ in _HOPS:
+        if (found := body.find(_USER, at, at + 256)) >= 0:
+            return found
+        if (at := body.find(b"}", at + 128) - 16) < 0:
+            return -1
+    return body.find(_USER, at, at + _SEARCHED_BYTES)

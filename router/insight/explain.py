@@ -163,7 +163,8 @@ async def _compare_here(bodies: list[bytes], path: str | None, options: ExplainO
         first, second = [await reader.read(api_of(body, path), [body], {}, None) for body in bodies]
         if source and first.text and second.text:
             print(f"The prompts cannot be tokenized ({first.fallback}), so this is by text.", file=sys.stderr)
-        return compare_calls(first, second, options.block_size, same_cache=first.model == second.model)
+        same = first.model == second.model or None in (first.model, second.model)
+        return compare_calls(first, second, options.block_size, same_cache=same)
     except UnsafeBodyError as error:
         raise UsageError(error.message) from None
     except ValueError as error:

@@ -8,29 +8,20 @@ from xxhash import xxh3_64_intdigest
 
 from policies.jobs import Booking
 from policies.keys import TokenPrompt
-from policies.misses.ledger import UNAVOIDABLE, Ledger, Look
-from policies.misses.memory import Memory
-from policies.misses.prefixes import Prefix, Prefixes
+from policies.misses.ledger import Ledger, Look
 from policies.misses.report import report
 from policies.misses.sampler import SPACE, Sampler
 from router.fleet.catalog import Catalog
-from router.insight.bodies import change_between, conversation_digest, whole
+from router.insight.bodies import conversation_digest, whole
+from router.insight.books import Books
 from router.insight.options import InsightOptions
+from router.proxy.dispatcher import Dispatcher
 from router.proxy.exchange import Exchange
 
 WINDOW_SECS = 900.0
 MOST_MODELS = 64
 LONGEST_STUDIED = 1 << 20
 """Tokens."""
-
-
-class Books:
-    """All that is kept for one model."""
-
-    def __init__(self, max_bytes: int) -> None:
-        self.ledger = Ledger(monotonic())
-        self.memory = Memory(max_bytes)
-        self.prefixes = Prefixes()
 
 
 class Misses:
@@ -65,8 +56,8 @@ class Misses:
                 look.elsewhere = max(look.elsewhere, match.cached)
                 look.computed_elsewhere = max(look.computed_elsewhere, match.cached - match.pending)
                 look.shared = max(look.shared, match.shared)
-        books = self._books_of(exchange.dispatcher.model)
-        asyncio.get_running_loop().call_soon(self._study, books, look, booking, body, perf_counter() - began)
+        spent = perf_counter() - began
+        asyncio.get_running_loop().call_soon(self._study, exchange.dispatcher, look, booking, body, spent)
 
     def finished(self, exchange: Exchange) -> None:
         booking, look, usage = exchange.booking, exchange.look, exchange.usage
@@ -74,6 +65,8 @@ class Misses:
             model = exchange.dispatcher.model
             books = self._books.get(model) or self._books_of(model)
             books.ledger.count(booking, usage.prompt_tokens if usage else None, look)
+            if look and look.likeness:
+                look.likeness.mark.kept.reply = booking.output_tokens // booking.job.sequences
         elif look and look.likeness:
             look.likeness.mark.failed = True
 
@@ -81,9 +74,7 @@ class Misses:
         self.sampler.tick(elapsed)
         now = monotonic()
         for books in self._books.values():
-            books.ledger.settle(now)
-            books.memory.expire(now)
-            books.prefixes.fade(elapsed)
+            books.tick(elapsed, now)
 
     def ledgers(self, model: str | None = None) -> dict[str, Ledger]:
         ledgers = {name: books.ledger for name, books in self._books.items() if model in (None, name)}
@@ -91,37 +82,17 @@ class Misses:
             ledger.settle(monotonic())
         return ledgers
 
-    def totals(self) -> dict[str, tuple[int, int]]:
-        """By model and since the start: prompt tokens, and those that need not have been computed."""
-        counts = {model: ledger.tokens for model, ledger in self.ledgers().items()}
-        return {model: (each.total(), each.total() - each[UNAVOIDABLE]) for model, each in counts.items()}
-
     def report(self, model: str | None = None, window_secs: float = WINDOW_SECS) -> dict[str, Any]:
         pools = [each.pool for name, each in self._catalog.dispatchers.items() if model in (None, name)]
         replicas = sum(len(pool.targets) for pool in pools)
         return report(self.ledgers(model), replicas, window_secs, monotonic(), show_text=self.show_text)
 
     def prefixes(self, model: str | None = None) -> dict[str, Any]:
-        names = [name for name in self._books if model in (None, name)]
-        return {"prefixes": [root for name in names for root in self._tree(name)]}
-
-    def _tree(self, model: str) -> list[dict[str, object]]:
-        dispatcher = self._catalog.dispatchers.get(model)
-        targets = dispatcher.pool.targets if dispatcher else []
-
-        def show(prefix: Prefix) -> dict[str, object]:
-            held = ((target.name, target.cache.match(prefix.prompt).cached) for target in targets)
-            return {
-                "id": f"{prefix.key & 0xFFFF:04x}",  # too short to test a guess at the text with
-                "model": model,
-                "tenant": prefix.tenant,
-                "tokens": prefix.blocks * prefix.block_size,
-                "requests": round(prefix.requests),
-                "where": prefix.where,
-                "replicas": [{"name": name, "cached_tokens": tokens} for name, tokens in held if tokens],
-            } | ({} if prefix.text is None else {"text": prefix.text})
-
-        return self._books[model].prefixes.tree(show)
+        roots = []
+        for name, dispatcher in self._catalog.dispatchers.items():
+            if model in (None, name) and name in self._books:
+                roots += self._books[name].prefixes.tree(name, dispatcher.pool.targets, monotonic())
+        return {"prefixes": roots}
 
     def _books_of(self, model: str) -> Books:
         if model not in self._books:
@@ -129,26 +100,14 @@ class Misses:
                 self._books = {
                     name: b for name, b in self._books.items() if name in self._catalog.dispatchers
                 }
-            self._books[model] = Books(self._max_bytes)
+            self._books[model] = Books(self._max_bytes, show_text=self.show_text)
         return self._books[model]
 
-    def _study(self, books: Books, look: Look, booking: Booking, pieces: list[bytes], spent: float) -> None:
-        sampler = self.sampler
-        if sampler.credit <= 0:  # others of the same turn of the loop have used it up
-            return
-        began = perf_counter()
-        prompt, tenant, block_size = booking.job.prompt, booking.job.tenant, booking.target.cache.block_size
-        assert isinstance(prompt, TokenPrompt)
-        body = whole(pieces)
-        likeness = books.memory.meet(prompt, block_size, tenant, body, booking.sent)
-        look.likeness = likeness._replace(earlier_body=b"")
-        prefix = books.prefixes.count(prompt, block_size, likeness.blocks, tenant, 1 / sampler.rate)
-        if likeness.changed or prefix:
-            change = change_between(likeness.earlier_body, body, likeness.parted)
-            if likeness.changed:
-                look.change = change if self.show_text else change._replace(before="", after="")
-            forked = abs(likeness.parted - likeness.blocks) < block_size
-            if prefix and forked and change.where != "template" and change.kind != "unknown":
-                prefix.where = change.where
-                prefix.text = change.after if self.show_text else None
+    def _study(
+        self, dispatcher: Dispatcher, look: Look, booking: Booking, body: list[bytes], spent: float
+    ) -> None:
+        sampler, began = self.sampler, perf_counter()
+        if sampler.credit > 0:  # others in the same turn of the loop may have used it up
+            books = self._books_of(dispatcher.model)
+            books.study(look, booking, whole(body), dispatcher.pool.targets, 1 / sampler.rate)
         sampler.charge(spent + perf_counter() - began)

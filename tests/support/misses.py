@@ -28,7 +28,7 @@ FORGETFUL = """
   {{- message.content }}
   {%- for call in message.tool_calls %} {{ call.function.name }}{% endfor %}<|im_end|>
 {%- endfor %}
-{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' + ('(' if enable_thinking else '') }}{% endif %}
 """
 
 
@@ -140,7 +140,7 @@ async def emulated(*flags, tokenizer=None, **options):
 
 async def play(router, bodies, headers=None, **fields):
     """One after another. Returns the usage of each that was not streamed."""
-    usages = []
+    usages, headers = [], {"content-type": "application/json"} | (headers or {})
     for body in bodies:
         reply = await router.post({"max_tokens": 1, **body, **fields}, headers=headers)
         assert reply.status == 200, reply.data

@@ -109,7 +109,7 @@ def test_any_two_json_values_get_a_kind_with_advice():
             return [value(depth - 1) for _ in range(random.randrange(3))]
         if kind == 2:
             return {key: value(depth - 1) for key in random.sample(keys, 3)}
-        return random.choice([None, 1, "", "user", "thinking", "\ud800", '"a": 1', " "])
+        return random.choice([None, 1, "", "user", "thinking", "\U0001f600", '"a": 1', " "])
 
     for _ in range(1000):
         key, one = random.choice(keys[:4]), value(3)

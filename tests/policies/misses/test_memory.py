@@ -40,6 +40,13 @@ def test_every_edit_and_move_is_seen_through():
         assert overlap.beyond(0) // 4 == pytest.approx(2400, abs=8)
 
 
+def test_a_comparison_that_runs_out_of_work_estimates_the_rest():
+    parts = [fresh(200) for _ in range(100)]
+    overlap = compare(b"".join(fresh(20) + part for part in parts), b"".join(parts), work=300_000)
+    assert len(overlap.runs) < 50
+    assert overlap.beyond(0) // 4 == pytest.approx(20_000, rel=0.05)
+
+
 def test_a_change_is_found_among_many_other_prompts():
     memory, stamp = Memory(1 << 26), fresh(5)
     documents = [fresh(size) for size in (200, 2000, 60_000)]

@@ -99,6 +99,28 @@ async def test_dropped_reasoning_is_named_until_the_template_keeps_it(tmp_path):
         assert "preserve_thinking" in changed["advice"]
 
 
+@pytest.mark.parametrize("thinking", [False, True])
+async def test_a_template_that_opens_a_reply_and_later_does_not_loses_that_reply(tmp_path, thinking):
+    writer, turns, generated = Writer(), [], 0
+    async with emulated(tokenizer=planted.tokenizer_folder(tmp_path), replicas=1) as router:
+        for _ in range(5):
+            turns.append(planted.message("user", writer.text(10)))
+            fields = {
+                "max_tokens": 150,
+                "ignore_eos": True,
+                "chat_template_kwargs": {"enable_thinking": thinking},
+            }
+            reply = json.loads((await router.post({"messages": turns, **fields})).data)
+            turns.append(reply["choices"][0]["message"] | {"reasoning": writer.text(50)})
+            generated += reply["usage"]["completion_tokens"]
+        causes = {each["cause"]: each for each in (await misses(router))["causes"]}
+    if thinking:
+        assert causes["prompt_changed"]["kind"] == "dropped_reasoning"
+        assert causes["prompt_changed"]["tokens"] == pytest.approx(generated * 4 / 5, rel=0.1)
+    else:
+        assert "prompt_changed" not in causes
+
+
 async def test_a_host_tier_is_counted_apart(tmp_path):
     fleet = {"gpu_blocks": 200, "max_model_len": 3000, "host_cache": 20, "replicas": 1}
     async with emulated(tokenizer=planted.tokenizer_folder(tmp_path), **fleet) as router:
