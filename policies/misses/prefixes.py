@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from math import exp
 
+from policies.index.keyset import agreeing
 from policies.index.recent import Recent
 from policies.keys import TOKEN_BYTES, TokenPrompt
 from policies.target import Target
@@ -77,19 +78,37 @@ class Prefixes:
         heat = (forks + 1) * weight
         if forks < 2:
             return None
+        prefix = self._add(prompt, blocks, block_size, tenant, heat)
+        if prefix:
+            self._add_trunk(prefix)
+        return prefix
+
+    def _add(
+        self, prompt: TokenPrompt, blocks: int, block_size: int, tenant: str, heat: float
+    ) -> Prefix | None:
         if len(self._prefixes) >= MOST_PREFIXES:
             coldest = min(self._prefixes.values(), key=lambda prefix: prefix.heat)
             if coldest.heat >= heat:
                 return None
             del self._prefixes[coldest.key]
-        length = blocks * block_size + 1
+        key, length = prompt.keys(block_size)[blocks - 1], blocks * block_size + 1
         start = TokenPrompt(
             prompt.tokens[: length * TOKEN_BYTES], prompt.root, min(prompt.exact_length, length)
         )
-        self._prefixes[key] = prefix = Prefix(
-            next(self._numbers), key, blocks, block_size, start, tenant, heat, heat
-        )
-        return prefix
+        self._prefixes[key] = Prefix(next(self._numbers), key, blocks, block_size, start, tenant, heat, heat)
+        return self._prefixes[key]
+
+    def _add_trunk(self, branch: Prefix) -> None:
+        """What two hot prefixes share is hot, though only one prompt ever parted there."""
+        size = branch.block_size
+        keys, blocks, requests = branch.prompt.keys(size), 0, 0.0
+        for other in self._prefixes.values():
+            theirs = other.prompt.keys(other.block_size)
+            if other is not branch and theirs[0] == keys[0]:
+                shared = agreeing(theirs, 0, keys, 0, min(other.blocks, branch.blocks))
+                blocks, requests = max((blocks, requests), (shared, other.requests))
+        if blocks and keys[blocks - 1] not in self._prefixes:
+            self._add(branch.prompt, blocks, size, branch.tenant, requests + branch.requests)
 
     def fade(self, elapsed: float) -> None:
         for prefix in list(self._prefixes.values()):
