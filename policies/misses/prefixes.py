@@ -78,10 +78,9 @@ class Prefixes:
         heat = (forks + 1) * weight
         if forks < 2:
             return None
-        prefix = self._add(prompt, blocks, block_size, tenant, heat)
-        if prefix:
-            self._add_trunk(prefix)
-        return prefix
+        if added := self._add(prompt, blocks, block_size, tenant, heat):
+            self._add_trunk(added)
+        return added
 
     def _add(
         self, prompt: TokenPrompt, blocks: int, block_size: int, tenant: str, heat: float
