@@ -10,7 +10,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, ClassVar, Literal, NoReturn, TypeVar, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, SecretStr, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
@@ -153,8 +153,10 @@ def _add_fields(parser: argparse.ArgumentParser, model: type[Options]) -> None:
             action = "store_true" if field.default is False else argparse.BooleanOptionalAction
             sections[title].add_argument(*names, dest=name, action=action, help=text)
         elif _is_list(field):
+            # `--api-key $UNSET` must not mean that no key is needed.
+            count = "+" if SecretStr in _types(field.annotation, deep=True) else "*"
             sections[title].add_argument(
-                *names, dest=name, nargs="*", action="extend", metavar=metavar, help=text
+                *names, dest=name, nargs=count, action="extend", metavar=metavar, help=text
             )
         else:
             sections[title].add_argument(*names, dest=name, metavar=metavar, help=text)

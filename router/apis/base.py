@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from enum import Enum
 from functools import cache
-from typing import NamedTuple
+from typing import Annotated, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -17,7 +17,15 @@ class Signal(Enum):
     OUTPUT = "output"
     END = "end"  # the reply is whole, or its stream is over
     REJECTED = "rejected"  # an error that is the request's own; it passes through
-    FAILED = "failed"  # the engine died or aborted, however much it looks like success
+    FAILED = "failed"  # the engine says that it has failed
+    ABORTED = "aborted"  # the engine is stopping and cut the reply, however much that looks like success
+
+
+CUT = (Signal.FAILED, Signal.ABORTED)
+
+
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+"""Of tokens, as a replica reports it. A reply with any other number is passed on unread."""
 
 
 class Usage(NamedTuple):
@@ -57,7 +65,7 @@ class Api(ABC):
 
     @abstractmethod
     def read_reply(self, body: bytes) -> tuple[Signal, Usage | None]:
-        """END or FAILED. Never raises."""
+        """END, FAILED or ABORTED. Never raises."""
 
     @abstractmethod
     def error_body(self, status: int, message: str) -> bytes:

@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import Raw
 
-from router.apis.base import Signal, Usage
+from router.apis.base import CUT, Count, Signal, Usage
 from router.apis.fields import NULL, Fields, SamplingParams
 from router.apis.openai import OpenAiStyle
 from router.apis.sse import data_of, parse
@@ -63,9 +63,9 @@ class _Finish(msgspec.Struct):
 
 class _Meta(msgspec.Struct):
     finish_reason: _Finish | None = None
-    prompt_tokens: int | None = None
-    cached_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: Count | None = None
+    cached_tokens: Count | None = None
+    completion_tokens: Count | None = None
 
 
 class _SglangReply(msgspec.Struct):
@@ -76,7 +76,7 @@ class _SglangReply(msgspec.Struct):
         if finish is None:
             return otherwise, None
         if finish.type == "abort":
-            return Signal.REJECTED if finish.status_code == 400 else Signal.FAILED, None
+            return Signal.REJECTED if finish.status_code == 400 else Signal.ABORTED, None
         return otherwise, Usage(meta.prompt_tokens, meta.cached_tokens, meta.completion_tokens)
 
 
@@ -96,4 +96,4 @@ class SglangGenerate(Generate):
     def read_reply(self, body: bytes) -> tuple[Signal, Usage | None]:
         reply = parse(_SGLANG_REPLY, body)
         signal, usage = (Signal.END, None) if reply is None else reply.read(Signal.END)
-        return signal if signal is Signal.FAILED else Signal.END, usage
+        return signal if signal in CUT else Signal.END, usage

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from router.apis.base import Api, Signal, Usage
+from router.apis.base import Api, Count, Signal, Usage
 from router.apis.fields import Fields, NoPromptFields
 from router.apis.messages_prompt import MessagesFields
 from router.apis.sse import data_of, named_event, parse
@@ -19,10 +19,10 @@ _ENGINE_ERRORS = ("api_error", "overloaded_error", "rate_limit_error", "internal
 
 
 class _Usage(msgspec.Struct):
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cache_read_input_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
+    cache_read_input_tokens: Count | None = None
+    cache_creation_input_tokens: Count | None = None
 
     def read(self) -> Usage:
         cached, prompt = self.cache_read_input_tokens, self.input_tokens
@@ -72,7 +72,7 @@ class Messages(Api):
                 own = read.error is not None and read.error.type not in _ENGINE_ERRORS
                 return Signal.REJECTED if own else Signal.FAILED, None
             case "message_delta" if read.delta is None or read.delta.stop_reason is None:
-                return Signal.FAILED, None  # vLLM has no stop reason for an abort
+                return Signal.ABORTED, None  # vLLM has no stop reason for an abort
         return Signal.OUTPUT, usage.read() if usage else None
 
     def read_reply(self, body: bytes) -> tuple[Signal, Usage | None]:
@@ -80,7 +80,7 @@ class Messages(Api):
         if reply is None:
             return Signal.END, None
         if reply.type == "error" or (reply.type == "message" and reply.stop_reason is None):
-            return Signal.FAILED, None
+            return Signal.FAILED if reply.type == "error" else Signal.ABORTED, None
         return Signal.END, reply.usage.read() if reply.usage else None
 
     def error_body(self, status: int, message: str) -> bytes:

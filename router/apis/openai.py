@@ -4,7 +4,7 @@ from http import HTTPStatus
 
 import msgspec
 
-from router.apis.base import Api, Signal, Usage
+from router.apis.base import CUT, Api, Count, Signal, Usage
 from router.apis.sse import data_of, parse
 
 # vLLM reports a shutdown as "abort", and a failed KV load as "error", in a reply that otherwise looks whole.
@@ -12,12 +12,12 @@ CUT_SHORT = ("abort", "error")
 
 
 class CachedTokens(msgspec.Struct):
-    cached_tokens: int | None = None
+    cached_tokens: Count | None = None
 
 
 class _Usage(msgspec.Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: Count | None = None
+    completion_tokens: Count | None = None
     prompt_tokens_details: CachedTokens | None = None
 
 
@@ -47,7 +47,8 @@ class _Reply(msgspec.Struct):
         if self.error is not None:
             return Signal.FAILED if isinstance(self.error, str) else self.error.signal(), None
         if self.choices and any(choice.finish_reason in CUT_SHORT for choice in self.choices):
-            return Signal.FAILED, None
+            aborted = any(choice.finish_reason == "abort" for choice in self.choices)
+            return Signal.ABORTED if aborted else Signal.FAILED, None
         usage = self.usage
         if usage is None:
             return otherwise, None
@@ -79,7 +80,7 @@ class OpenAiStyle(Api):
     def read_reply(self, body: bytes) -> tuple[Signal, Usage | None]:
         reply = parse(_REPLY, body)
         signal, usage = (Signal.END, None) if reply is None else reply.read(Signal.END)
-        return signal if signal is Signal.FAILED else Signal.END, usage
+        return signal if signal in CUT else Signal.END, usage
 
     def error_body(self, status: int, message: str) -> bytes:
         kind = _ERROR_TYPES.get(status) or _PHRASES.get(status, "Error")

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from router.apis.base import Signal, Usage
+from router.apis.base import Count, Signal, Usage
 from router.apis.openai import CachedTokens, ErrorInfo, OpenAiStyle
 from router.apis.responses_prompt import ResponsesFields
 from router.apis.sse import data_of, named_event, parse
@@ -12,8 +12,8 @@ _FINAL = ("response.completed", "response.incomplete", "response.failed")
 
 
 class _Usage(msgspec.Struct):
-    input_tokens: int | None = None
-    output_tokens: int | None = None
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
     input_tokens_details: CachedTokens | None = None
 
 
@@ -27,7 +27,7 @@ class _Response(msgspec.Struct):
         # can tell only if no token came: a reply that ended by itself has at least the token that ended it.
         empty = self.status == "completed" and usage is not None and usage.output_tokens == 0
         if empty or self.status in ("cancelled", "failed"):
-            return Signal.FAILED, None
+            return Signal.FAILED if self.status == "failed" else Signal.ABORTED, None
         if usage is None:
             return Signal.END, None
         details = usage.input_tokens_details

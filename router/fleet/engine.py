@@ -1,5 +1,6 @@
 """A target as the proxy holds it: with its replica, its judges and its requests in flight."""
 
+from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -14,9 +15,10 @@ if TYPE_CHECKING:
     from router.fleet.replica import Replica
     from router.proxy.dispatcher import Dispatcher
 
-# vLLM's usual budget for one step on a large GPU, and a speed that even a CPU keeps up.
+# vLLM's usual budget for one step on a large GPU, and speeds that even a CPU keeps up.
 STEP_TOKENS = 8192
 SLOWEST_TOKENS_PER_SEC = 100
+SLOWEST_OUTPUT_PER_SEC = 5
 
 
 class Engine(Target):
@@ -81,4 +83,11 @@ class Engine(Target):
         unseen = tokens if self.metrics.progress is None else min(tokens, STEP_TOKENS // 2)
         # Until it has finished a prompt of about this size, its speed is only a guess.
         slowest = unseen / SLOWEST_TOKENS_PER_SEC if unseen > 4 * self.longest_prefill else 0
-        return max(1.5 * step, slowest), max(prefill, slowest)
+        return max(1.5 * step, slowest), max(prefill, slowest, self._longest_unseen_reply())
+
+    def _longest_unseen_reply(self) -> float:
+        """With no counters, a server whose slots are full of replies that are not streamed looks hung."""
+        if self.metrics.progress is not None:
+            return 0
+        limits = [booking.job.max_tokens or inf for booking in self.bookings if not booking.job.streamed]
+        return max(limits, default=0) / SLOWEST_OUTPUT_PER_SEC

@@ -29,22 +29,22 @@ class Health:
         self.reason = "not probed yet"
         self.died = -inf
         """When it was last found dead."""
-        self._silent_since = inf
+        self.silent_since = inf
 
     def passed(self) -> None:
-        self.standing, self.reason, self._silent_since = Standing.GOOD, "", inf
+        self.standing, self.reason, self.silent_since = Standing.GOOD, "", inf
 
     def failed(self, reason: str, now: float) -> None:
         """It refused a connection, or said itself that it is unwell."""
-        self.standing, self.reason, self.died, self._silent_since = Standing.DOWN, reason, now, inf
+        self.standing, self.reason, self.died, self.silent_since = Standing.DOWN, reason, now, inf
 
     def timed_out(self, now: float) -> None:
-        self._silent_since = min(self._silent_since, now)
+        self.silent_since = min(self.silent_since, now)
         self.reason = "not answering"
         self.standing = Standing.DOWN if self.frozen(now) else max(self.standing, Standing.DOUBTFUL)
 
     def frozen(self, now: float) -> bool:
-        return now - self._silent_since >= FROZEN_SECS
+        return now - self.silent_since >= FROZEN_SECS
 
 
 class Watchdog:
@@ -57,10 +57,10 @@ class Watchdog:
         self.standing = Standing.GOOD
         self.heard = -inf
         self._pulse: object = None
-        self._silent_since = inf
+        self.silent_since = inf
 
     def alive(self, now: float) -> None:
-        self.standing, self.heard, self._silent_since = Standing.GOOD, now, inf
+        self.standing, self.heard, self.silent_since = Standing.GOOD, now, inf
 
     def feel(self, pulse: object, has_work: bool, now: float) -> None:
         """`pulse` is anything that changes when the engine works."""
@@ -68,10 +68,10 @@ class Watchdog:
             self._pulse = pulse
             self.alive(now)
         if has_work:
-            self._silent_since = min(self._silent_since, now)
+            self.silent_since = min(self.silent_since, now)
 
     def silence(self, now: float) -> float:
-        return max(0.0, now - self._silent_since)
+        return max(0.0, now - self.silent_since)
 
     def judge(self, step_secs: float, prefill_secs: float, now: float) -> None:
         """Both times are generous: for the step that is due, and for a whole prefill."""
@@ -84,7 +84,7 @@ class Watchdog:
         """The engine will not run our test request. Without counters either, its silence proves nothing."""
         cleared = self.standing is Standing.GOOD or self.silence(now) > HUNG_SECS + PAROLE_SECS
         if not has_counters or (cleared and not has_work):
-            self.standing, self._silent_since = Standing.GOOD, inf
+            self.standing, self.silent_since = Standing.GOOD, inf
 
 
 class Breaker:

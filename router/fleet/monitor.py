@@ -12,7 +12,7 @@ from router.fleet.engine import Engine
 from router.fleet.events import event_sources
 from router.fleet.health import ASK_SECS, Standing
 from router.fleet.models import Served
-from router.fleet.replica import Replica
+from router.fleet.replica import UNKNOWN_RELEASE, Replica
 from router.fleet.scrape import Scrape
 from router.tasks import Tasks
 
@@ -93,6 +93,8 @@ class Monitor:
             if served and served != replica.served:
                 replica.served = served
                 self._fleet.recatalog()
+        if replica.release == UNKNOWN_RELEASE:
+            replica.release = await replica.ask_release()
         if scrape:
             replica.scrape = scrape
         for engine in replica.engines:
@@ -163,8 +165,11 @@ class Monitor:
     async def _keep_watch(self) -> None:
         replica = self._replica
         while True:
+            before = monotonic()
             await asyncio.sleep(TICK_SECS)
             now = monotonic()
+            if (lost := now - before - TICK_SECS) > 1:  # we stood still ourselves, which is not its fault
+                replica.excuse(lost)
             replica.upstream.expire()
             for engine in replica.engines:
                 engine.take_pulse(self._fleet.feeds.status(engine).batches, now)

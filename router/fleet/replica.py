@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from router.proxy.relay import Attempt
 
 TEST_SECS = 10.0
+UNKNOWN_RELEASE = 0, 0
+"""Older than any, until it answers."""
 _RELEASE = re.compile(rb'"version": ?"(\d{1,4})\.(\d{1,4})')
 
 
@@ -68,6 +70,11 @@ class Replica:
         probed.set()
         return self.health.standing is Standing.GOOD
 
+    def excuse(self, secs: float) -> None:
+        self.health.silent_since += secs
+        for engine in self.engines:
+            engine.watchdog.silent_since += secs
+
     def unreachable(self, error: OSError) -> None:
         self.health.failed(f"cannot connect: {error.strerror or error or 'timed out'}", monotonic())
 
@@ -86,13 +93,16 @@ class Replica:
             reply = await self._get("/v1/models")
         except OSError:
             return None
-        return None if reply.status in (429, 502, 503, 504) else read_models(reply.body)
+        if reply.status == 429 or reply.status >= 502:
+            return None
+        listed = read_models(reply.body)
+        return listed if listed.names or self.served is None else self.served
 
     async def ask_release(self) -> tuple[int, int] | None:
         try:
             found = _RELEASE.search((await self._get("/version")).body)
         except OSError:
-            return 0, 0  # assume the worst
+            return UNKNOWN_RELEASE
         return (int(found[1]), int(found[2])) if found else None
 
     async def ask_metrics(self) -> Scrape | None:

@@ -24,6 +24,7 @@ LINGER_SECS = 5.0
 RETIRE_SECS = 1.0
 SLOWEST_BYTES_PER_SEC = 4096
 SMALL_PIECE = 4096
+NO_ROOM = "The router has no room for more request bodies (--max-buffered-size)."
 
 
 class Request:
@@ -112,6 +113,12 @@ class Downstream(asyncio.Protocol):
     def break_stream(self) -> None:
         """End without the last chunk, which is how HTTP says that a reply is cut."""
         self._requests[0].keep_alive = False
+
+    def count_body(self, request: Request, size: int) -> bool:
+        """Its body has grown to `size`. Whether there is room for that."""
+        self._server.buffered += size - request.size
+        request.size = size
+        return self._server.buffered <= self._server.limits.buffered_bytes
 
     def drop_body(self, request: Request) -> None:
         self._server.buffered -= request.size
@@ -323,5 +330,5 @@ class Downstream(asyncio.Protocol):
                 413, f"The body is over the limit of {limits.body_bytes} bytes (--max-payload-size)."
             )
         elif self._server.buffered + more > limits.buffered_bytes:
-            self._refuse(503, "The router has no room for more request bodies (--max-buffered-size).")
+            self._refuse(503, NO_ROOM)
         return not self._deaf

@@ -48,3 +48,8 @@ def header_lines(headers: Headers, dropped: frozenset[bytes]) -> bytes:
     if named is not None and named != b"keep-alive":
         dropped = dropped.union(name.strip() for name in named.lower().split(b","))
     return b"".join([b"%b: %b\r\n" % header for header in headers.items() if header[0] not in dropped])
+
+
+def is_framed(headers: Headers) -> bool:
+    """If not, the reply ends with its connection, and HTTP cannot tell whether it was cut."""
+    return b"content-length" in headers or b"transfer-encoding" in headers

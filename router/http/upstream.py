@@ -1,6 +1,7 @@
 """Connections to one replica: a request out, and its reply handed to a receiver as it arrives."""
 
 import asyncio
+import socket
 import ssl
 from collections import deque
 from collections.abc import Iterator
@@ -9,11 +10,17 @@ from urllib.parse import urlsplit
 
 import httptools
 
-from router.http.messages import MAX_HEAD_BYTES, Headers
+from router.http.messages import MAX_HEAD_BYTES, Headers, is_framed
 
 CONNECT_SECS = 3.0
 WRITE_AT_ONCE = 1 << 20
 MAX_FETCH_BYTES = 32 << 20
+# A host that vanishes closes nothing. With these, the kernel finds out within 15 s.
+_KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), value)
+    for name, value in {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 3}.items()
+    if hasattr(socket, name)
+]
 
 
 class Fetched(NamedTuple):
@@ -96,10 +103,12 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        sock = transport.get_extra_info("socket")
+        for level, option, value in _KEEPALIVE:
+            sock.setsockopt(level, option, value)
 
     def eof_received(self) -> None:
-        framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
-        if self._receiver and self._in_body and not framed:
+        if self._receiver and self._in_body and not is_framed(self._headers):
             receiver, self._receiver = self._receiver, None
             receiver.on_end()
 

@@ -8,12 +8,14 @@ from policies.jobs import Booking, Job, Outcome, Reason, Refusal
 from policies.misses.ledger import Look
 from router.apis.base import Api, Usage
 from router.apis.routes import RESPONSES
-from router.http.downstream import Downstream, Request
+from router.fleet.engine import Engine
+from router.http.downstream import NO_ROOM, Downstream, Request
 from router.http.messages import Headers, Reply
 from router.prompts.call import Call
 from router.proxy import retries, stored
 from router.proxy.errors import RefusedError, refusal_error
 from router.proxy.faults import Fault
+from router.proxy.headers import CREDENTIALS
 from router.proxy.identify import identify, read
 from router.proxy.relay import Attempt
 from router.proxy.resume import Transcript
@@ -46,6 +48,7 @@ class Exchange:
     status = CLIENT_LEFT
     fault: Fault | None = None
     """What cut the reply, or left none to send."""
+    _charged = 0
     held = 0.0
     overhead = 0.0
     """The router's own delay, from the request's first byte to its first try, less the time held."""
@@ -67,6 +70,8 @@ class Exchange:
         try:
             self.call = call = await read(self.proxy, self.request, self.api, self.tenant)
             self.body = call.body
+            if call.edited and b"content-encoding" in self.request.headers:
+                self._count_expanded()
             self.dispatcher, self.job = identify(self.proxy, self.request, call, self.tenant)
             self._admit(self.job)
             if self.proxy.resumes:
@@ -80,12 +85,19 @@ class Exchange:
         finally:
             self.proxy.finish(self)
 
+    def _count_expanded(self) -> None:
+        if not self.client.count_body(self.request, self.request.size + sum(map(len, self.body))):
+            raise RefusedError(503, NO_ROOM, retry_after=1)
+
     def _admit(self, job: Job) -> None:
-        proxy, tokens = self.proxy, job.prompt.length + job.extra_tokens
+        proxy = self.proxy
         if proxy.quarantine.holds(self.request.body, job.arrived):
             raise RefusedError.poison()
-        if self.tenant.limited and (wait := self.tenant.charge(tokens, proxy.routers.count, job.arrived)):
-            raise RefusedError(429, "This tenant is over its rate limit.", retry_after=wait)
+        if self.tenant.limited:
+            # An estimate. If the reply's usage shows more, the rest is charged then.
+            self._charged = job.prompt.length + job.extra_tokens
+            if wait := self.tenant.charge(self._charged, proxy.routers.count, job.arrived):
+                raise RefusedError(429, "This tenant is over its rate limit.", retry_after=wait)
         proxy.retry_budget.earn()
 
     async def _deliver(self, job: Job, call: Call) -> None:
@@ -128,7 +140,7 @@ class Exchange:
         engine, outcome = attempt.engine, Outcome.ABANDONED
         try:
             lines = self.proxy.headers.for_replica(self.request.headers, self.request_id, engine, call.edited)
-            if self.api is RESPONSES and await stored.keeps_responses(engine, lines):
+            if self.api is RESPONSES and await self._keeps_responses(engine):
                 self.body = stored.with_new_id(self.body, engine, self.tenant)
             if self.transcript:
                 url, self.body = self.transcript.request()
@@ -141,6 +153,15 @@ class Exchange:
         finally:
             self.usage = attempt.usage if self.url is self.request.url else None
             engine.settle(attempt.booking, outcome, self.usage)
+            if self.tenant.prompt_tokens and self.usage and self.usage.prompt_tokens:
+                self.tenant.prompt_tokens.spent += max(0, self.usage.prompt_tokens - self._charged)
+
+    async def _keeps_responses(self, engine: Engine) -> bool:
+        # Of the client's headers only its key, or one client could spoil the answer for all.
+        key = {name: value for name, value in self.request.headers.items() if name in CREDENTIALS}
+        return await stored.keeps_responses(
+            engine, self.proxy.headers.for_replica(key, self.request_id, engine)
+        )
 
     def commit(self, attempt: Attempt, headers: Headers) -> None:
         """The reply begins, so the body is dead weight, unless the stream may be resumed."""

@@ -12,6 +12,7 @@ class Fault(Enum):
     UNREACHABLE = "could not be reached"
     STALE = "closed an idle connection"
     BROKEN = "dropped the connection"
+    FAILED = "failed while it ran the request"
     ABORTED = "aborted the request"
     HUNG = "stopped making progress"
     ERROR = "answered with an error"
@@ -21,8 +22,8 @@ class Fault(Enum):
 
 # The replica lives and answered. Trying these again adds load, so they draw on the budget.
 ANSWERED = (Fault.ERROR, Fault.BUSY)
-# The engine had the request when it went wrong.
-DELIVERED = (Fault.BROKEN, Fault.ABORTED, Fault.HUNG, Fault.ERROR)
+# The request may have been the cause. An abort is not among these: it is what a shutdown does.
+DELIVERED = (Fault.BROKEN, Fault.FAILED, Fault.HUNG, Fault.ERROR)
 
 
 class RetryBudget:

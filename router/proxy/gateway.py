@@ -91,6 +91,13 @@ class Gateway:
             if method == b"OPTIONS" and (
                 path in INFERENCE or path in ASKED_OF_A_REPLICA or stored.is_path(path)
             ):
+                if (
+                    request.headers.get(b"content-length", b"0") != b"0"
+                    or b"transfer-encoding" in request.headers
+                ):
+                    return self.refuse(
+                        request, 400, "A preflight request has no body."
+                    )  # it has no key, either
                 return self.headers.preflight(request.headers)
             if stored.is_route(method, path):
                 api = stored.API
@@ -132,7 +139,10 @@ class Gateway:
     def finish(self, exchange: Exchange) -> None:
         """The last phase, on every way out."""
         for observe in self.observers:
-            observe(exchange)
+            try:
+                observe(exchange)
+            except Exception:  # the client has its reply, and must not lose it to a bystander
+                log.exception("cannot account for a request")
         failed = exchange.status >= 500 or exchange.fault is not None
         if failed or self._access_log:
             booking, job = exchange.booking, exchange.job

@@ -8,7 +8,7 @@ from router.http.messages import HOP_HEADERS, Headers, Reply, header_lines
 from router.settings import Settings
 
 _REQUEST_ID = re.compile(rb"[!-~]{1,128}")
-_CREDENTIALS = {b"authorization", b"x-api-key"}
+CREDENTIALS = {b"authorization", b"x-api-key"}
 _OURS = {b"x-request-id", b"x-kvroute-replica", b"x-kvroute-expected-cached-tokens", b"x-kvroute-held-ms"}
 _CORS = {
     b"access-control-allow-origin",
@@ -26,7 +26,7 @@ class HeaderRules:
         # We must be able to read the reply, so the replica is not invited to compress it.
         self._kept_from_replica = HOP_HEADERS | {b"accept-encoding", b"x-request-id"}
         if key or settings.tenants_file:
-            self._kept_from_replica |= _CREDENTIALS
+            self._kept_from_replica |= CREDENTIALS
         self._kept_from_client = HOP_HEADERS | _OURS | (_CORS if self._origins else set())
 
     def request_id(self, headers: Headers) -> bytes:

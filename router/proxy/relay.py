@@ -9,9 +9,9 @@ from time import monotonic
 from typing import TYPE_CHECKING, cast
 
 from policies.jobs import Booking, Outcome
-from router.apis.base import Signal, Usage
+from router.apis.base import CUT, Signal, Usage
 from router.fleet.engine import Engine
-from router.http.messages import Headers, Reply
+from router.http.messages import Headers, Reply, is_framed
 from router.http.upstream import Connection
 from router.proxy.events import EventSplitter
 from router.proxy.faults import Fault
@@ -145,8 +145,8 @@ class Attempt:
     def _on_event(self, event: bytes, *, whole: bool = True) -> bool:
         """Whether the stream goes on."""
         signal, usage = self._api.read_event(event)
-        if signal is Signal.FAILED or (not whole and signal is Signal.OUTPUT):
-            self._end(Fault.ABORTED if whole else Fault.BROKEN)
+        if signal in CUT or (not whole and signal is Signal.OUTPUT):
+            self._end(Fault[signal.name] if whole else Fault.BROKEN)
             return False
         if usage:  # Messages reports the prompt in its first event and the output in its last
             known = self.usage or usage
@@ -171,8 +171,10 @@ class Attempt:
         status = self.status
         if status == 200:
             signal, self.usage = self._api.read_reply(body)
-            if signal is Signal.FAILED:
-                return Fault.ABORTED
+            if signal in CUT:
+                return Fault[signal.name]
+            if not is_framed(self._headers) and body[:1] == b"{" and not body.rstrip().endswith(b"}"):
+                return Fault.BROKEN
         self.reply = Reply(status, body, self._exchange.reply_lines(self, self._headers))
         if status in (429, 503):
             return Fault.BUSY

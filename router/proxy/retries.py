@@ -29,7 +29,7 @@ class Failure(NamedTuple):
 async def may_retry(exchange: "Exchange", job: Job) -> bool:
     """If so, the job is ready to be submitted again."""
     proxy, failures = exchange.proxy, exchange.failures
-    engine, _, fault, _ = failures[-1]
+    engine, booking, fault, _ = failures[-1]
     if fault is Fault.TIMEOUT or len(failures) > proxy.max_retries:
         return False
     targets = exchange.dispatcher.pool.targets
@@ -43,10 +43,14 @@ async def may_retry(exchange: "Exchange", job: Job) -> bool:
     job.avoid |= {engine}
     # With nowhere else to go, one more try at a replica that only dropped or aborted it does no harm.
     alone = not any(target.available and target not in job.avoid for target in targets)
-    if alone and fault in (Fault.BROKEN, Fault.ABORTED) and len(failures) == 1:
+    if alone and fault in (Fault.BROKEN, Fault.FAILED, Fault.ABORTED) and len(failures) == 1:
         await asyncio.sleep(0.2)
         job.avoid -= {engine}
-    return fault not in ANSWERED or proxy.retry_budget.spend()
+    if fault not in ANSWERED or proxy.retry_budget.spend():
+        return True
+    return fault is Fault.ERROR and await engine.replica.died_since(
+        booking.sent
+    )  # its 500s were its last words
 
 
 async def _kills_engines(failures: tuple[Failure, ...], limit: int) -> bool:

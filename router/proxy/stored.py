@@ -11,10 +11,11 @@ from collections.abc import Iterable
 
 from xxhash import xxh3_64_hexdigest
 
-from router.apis.base import Signal, Usage
+from router.apis.base import CUT, Signal, Usage
 from router.apis.responses import Responses
 from router.fleet.engine import Engine
 from router.http.downstream import Request
+from router.http.messages import JSON
 from router.prompts.reader import edit
 from router.proxy.errors import RefusedError
 from router.tenants.tenant import Tenant
@@ -33,7 +34,7 @@ class _Stored(Responses):
 
     def read_event(self, event: bytes) -> tuple[Signal, Usage | None]:
         signal, _ = super().read_event(event)
-        return {Signal.FAILED: Signal.END, Signal.QUIET: Signal.OUTPUT}.get(signal, signal), None
+        return Signal.END if signal in CUT else Signal.OUTPUT if signal is Signal.QUIET else signal, None
 
     def read_reply(self, body: bytes) -> tuple[Signal, Usage | None]:
         return Signal.END, None
@@ -79,7 +80,7 @@ async def keeps_responses(engine: Engine, lines: bytes) -> bool:
     if engine.keeps_responses is None:
         try:
             reply = await engine.replica.upstream.fetch(
-                b"POST", b"/v1/responses", lines, _STORE_TEST_SECS, _STORE_TEST
+                b"POST", b"/v1/responses", lines + JSON, _STORE_TEST_SECS, _STORE_TEST
             )
         except OSError:
             return True

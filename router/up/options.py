@@ -87,7 +87,7 @@ def as_flags_and_environment(settings: dict[str, Any]) -> tuple[list[str], dict[
         elif isinstance(value, bool):
             if value != Settings.model_fields[name].default:
                 flags.append(flag(name if value else f"no_{name}"))
-        elif value == []:
+        elif value == [] and Settings.model_fields[name].default:
             flags.append(flag(name))
         else:
             flags += [

@@ -13,6 +13,7 @@ from router.apis.base import Api
 from router.apis.fields import Fields
 from router.prompts.bodies import compression, unsafe
 from router.prompts.bodies.forms import read_form
+from router.prompts.bodies.media_ids import salt_media_ids
 from router.prompts.bodies.members import edit, join, scan
 from router.prompts.call import Salting, UnsafeBodyError
 from router.prompts.pace import Pace
@@ -67,7 +68,7 @@ def open_body(
                 pace.limit(len(data), _MOST_SCANNED_ON_LOOP)
                 fields, data, faithful = _open_odd_json(api, data, salting is not None)
         if salting is not None and api.salt_fields:
-            return Opened(fields, _salt(api, fields, data, data is original, salting), faithful)
+            return Opened(fields, _salt(api, fields, data, original, salting, pace), faithful)
     except RecursionError:
         # An engine with a deeper stack would read it, unsafe options and all.
         raise UnsafeBodyError(400, "The request body is nested too deeply.") from None
@@ -108,14 +109,17 @@ def _fits(api: Api, key: str, value: bytes) -> bool:
     return True
 
 
-def _salt(api: Api, fields: Fields | None, data: bytes, is_original: bool, salting: Salting) -> Splice:
+def _salt(
+    api: Api, fields: Fields | None, data: bytes, original: bytes, salting: Salting, pace: Pace
+) -> Splice:
     if fields is None:
         raise UnsafeBodyError(400, "The request body is not a JSON object.")
     message = msgspec.msgpack.encode((salting.group, fields.cache_salt or None))
     salt = hmac.digest(salting.secret, message, "sha256")[:16].hex()
     had_none = fields.cache_salt is UNSET
     fields.cache_salt = salt
+    data = salt_media_ids(data, salt, pace)
     # Appending needs a member to follow, and a model's name shows that there is one.
-    if had_none and is_original and fields.model is not None and api.salt_fields == ("cache_salt",):
+    if had_none and data is original and fields.model is not None and api.salt_fields == ("cache_salt",):
         return Splice(data.rindex(b"}"), b',"cache_salt":"%s"}' % salt.encode())
     return Splice(0, edit([data], dict.fromkeys(api.salt_fields, salt))[0])

@@ -64,6 +64,7 @@ def test_a_list_of_urls_in_a_variable(monkeypatch, text):
         ("--port 70000", "--port: input should be less than or equal to 65535"),
         ("--max-hold-secs nan", "--max-hold-secs"),
         ("--config /no/such.yaml", "cannot read /no/such.yaml"),
+        ("--api-key", "--api-key: expected at least one argument"),
         ("stray", "unexpected argument 'stray'"),
     ],
 )

@@ -10,7 +10,7 @@ from aiohttp.test_utils import RawTestServer
 from router.apis.base import Signal, Usage
 from router.apis.routes import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES
 
-QUIET, OUTPUT, END, REJECTED, FAILED = Signal
+QUIET, OUTPUT, END, REJECTED, FAILED, ABORTED = Signal
 SGLANG = ROUTES["/generate"]
 
 
@@ -50,7 +50,7 @@ EVENTS = [
     (CHAT, chat(finish="stop"), OUTPUT, None),
     (CHAT, chat(usage=USAGE), OUTPUT, COUNTS),
     (CHAT, data(choices=[], usage=USAGE), OUTPUT, COUNTS),
-    (CHAT, chat(finish="abort"), FAILED, None),
+    (CHAT, chat(finish="abort"), ABORTED, None),
     (CHAT, data(error={"code": 400}), REJECTED, None),
     (CHAT, data(error={"code": 500}), FAILED, None),
     (CHAT, data(error={"code": 429}), FAILED, None),
@@ -61,7 +61,7 @@ EVENTS = [
     (MESSAGES, named("message_start", message={"stop_reason": None, "usage": SPLIT}), OUTPUT, COUNTS),
     (MESSAGES, named("content_block_delta", delta={"type": "text_delta", "text": "a"}), OUTPUT, None),
     (MESSAGES, named("message_delta", delta={"stop_reason": "end_turn"}, usage=SPLIT), OUTPUT, COUNTS),
-    (MESSAGES, named("message_delta", delta={"stop_reason": None}, usage=SPLIT), FAILED, None),
+    (MESSAGES, named("message_delta", delta={"stop_reason": None}, usage=SPLIT), ABORTED, None),
     (MESSAGES, named("error", error={"type": "api_error"}), FAILED, None),
     (MESSAGES, named("error", error={"type": "invalid_request_error"}), REJECTED, None),
     (MESSAGES, named("message_stop"), END, None),
@@ -70,13 +70,13 @@ EVENTS = [
     (RESPONSES, named("response.output_text.delta", delta="a"), OUTPUT, None),
     (RESPONSES, response("response.completed", "completed", 6), END, COUNTS),
     (RESPONSES, response("response.incomplete", "incomplete", 6), END, COUNTS),
-    (RESPONSES, response("response.completed", "cancelled", 6), FAILED, None),
-    (RESPONSES, response("response.completed", "completed", 0), FAILED, None),
+    (RESPONSES, response("response.completed", "cancelled", 6), ABORTED, None),
+    (RESPONSES, response("response.completed", "completed", 0), ABORTED, None),
     (RESPONSES, named("response.failed"), FAILED, None),
     (RESPONSES, named("error", code="400"), REJECTED, None),
     (SGLANG, data(text="a", meta_info={"finish_reason": None, **META}), OUTPUT, None),
     (SGLANG, data(meta_info={"finish_reason": {"type": "length"}, **META}), OUTPUT, COUNTS),
-    (SGLANG, data(meta_info={"finish_reason": {"type": "abort"}, **META}), FAILED, None),
+    (SGLANG, data(meta_info={"finish_reason": {"type": "abort"}, **META}), ABORTED, None),
     (SGLANG, b"data: [DONE]\n\n", END, None),
 ]
 PLAIN = {
@@ -98,7 +98,9 @@ def test_events(api, event, signal, usage):
 def test_generated_text_can_neither_fake_a_signal_nor_hide_one(api):
     assert api.is_plain(PLAIN[api]("a") * 3)
     signals = [
-        event for owner, event, signal, _ in EVENTS if owner is api and signal in (END, FAILED, REJECTED)
+        event
+        for owner, event, signal, _ in EVENTS
+        if owner is api and signal in (END, FAILED, ABORTED, REJECTED)
     ]
     for _, event, *_ in EVENTS:
         quoting = PLAIN[api](event.decode())
@@ -110,12 +112,12 @@ def test_generated_text_can_neither_fake_a_signal_nor_hide_one(api):
     ("api", "reply", "signal", "usage"),
     [
         (COMPLETIONS, {"choices": [{"finish_reason": "length"}], "usage": USAGE}, END, COUNTS),
-        (CHAT, {"choices": [{"finish_reason": "stop"}, {"finish_reason": "abort"}]}, FAILED, None),
+        (CHAT, {"choices": [{"finish_reason": "stop"}, {"finish_reason": "abort"}]}, ABORTED, None),
         (MESSAGES, {"type": "message", "stop_reason": "max_tokens", "usage": SPLIT}, END, COUNTS),
-        (MESSAGES, {"type": "message", "usage": SPLIT}, FAILED, None),
+        (MESSAGES, {"type": "message", "usage": SPLIT}, ABORTED, None),
         (ROUTES["/v1/messages/count_tokens"], {"input_tokens": 3}, END, None),
         (RESPONSES, {"status": "queued", "usage": None}, END, None),
-        (RESPONSES, {"status": "cancelled"}, FAILED, None),
+        (RESPONSES, {"status": "cancelled"}, ABORTED, None),
         (ROUTES["/v1/audio/transcriptions"], "plain text", END, None),
     ],
 )
@@ -181,4 +183,4 @@ def test_fuzz():
             event[at : at + random.randint(0, 5)] = random.choice(junk)
         for api in PLAIN:
             assert api.read_event(bytes(event))[0] in Signal
-            assert api.read_reply(bytes(event).partition(b"data:")[2])[0] in (END, FAILED)
+            assert api.read_reply(bytes(event).partition(b"data:")[2])[0] in (END, FAILED, ABORTED)

@@ -4,6 +4,7 @@ import asyncio
 import json
 from urllib.parse import quote
 
+from router.fleet import monitor
 from tests.support.scripted import ScriptedReplica, answer, chat, rig
 from tests.support.waiting import eventually_async
 
@@ -112,3 +113,12 @@ async def test_a_removed_replica_finishes_its_work_takes_no_more_and_returns_emp
         r.router.fleet.add(old.url)
         await eventually_async(lambda: r.router.gateway.unready is None)
         assert await expected_hit(r, chat(LONG)) == 0
+
+
+async def test_one_bad_listing_does_not_cost_a_replica_its_index(monkeypatch):
+    monkeypatch.setattr(monitor, "MODELS_SECS", 0)
+    async with rig(1, *QUICK) as r:
+        await r.post(chat(LONG))
+        r.replicas[0].models = "garbage"
+        await asyncio.sleep(0.3)
+        assert await expected_hit(r, chat(LONG)) > 0

@@ -1,6 +1,7 @@
 """The client's side of HTTP: framing, limits and slow peers."""
 
 import asyncio
+import gzip
 import json
 import random
 
@@ -184,3 +185,20 @@ async def test_damaged_requests_never_crash_or_leak(caplog):
         assert (await r.post()).status == 200
     assert not errors
     assert "Traceback" not in caplog.text
+
+
+async def test_a_compressed_body_counts_at_its_full_size():
+    packed, gzipped = gzip.compress(json.dumps(chat("x" * 60_000)).encode()), {"content-encoding": "gzip"}
+    async with rig(1, "--max-buffered-size", 100_000) as r:
+        r.script(stall)
+        first = asyncio.create_task(r.post(packed, headers=gzipped))
+        await eventually_async(lambda: r.seen)
+        assert (await r.post(packed, headers=gzipped)).status == 503
+        first.cancel()
+        await eventually_async(lambda: r.idle)
+
+
+async def test_a_preflight_needs_no_key_and_so_may_have_no_body():
+    async with rig(1, "--api-key", "k") as r:
+        reply = await r.raw(b"OPTIONS %b HTTP/1.1\r\ncontent-length: 999999\r\n\r\n{" % CHAT.encode())
+        assert reply.startswith(b"HTTP/1.1 400")

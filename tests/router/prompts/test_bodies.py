@@ -170,3 +170,20 @@ def test_edit():
     assert edit(body, {"a": UNSET, "c": "x", "d": None}) == [b'{"b":[ 1 ],"c":"x","d":null}']
     with pytest.raises(ValueError, match="not a JSON object"):
         edit([b"[]"], {})
+
+
+@pytest.mark.parametrize("key", ["uuid", "\\u0075uid", "uui\\u0064"])
+async def test_tenants_cannot_name_each_others_cached_media(reader, key):
+    part = f'{{"type": "image_url", "image_url": null, "{key}": "logo"}}'
+    call = '{"type": "tool_use", "input": {"uuid": "1", "content": [{"uuid": "2"}]}}'
+    body = f'{{"model": "m", "messages": [{{"role": "user", "content": [{part}, {call}]}}]}}'.encode()
+
+    async def parts_for(salting):
+        return json.loads(sent(await reader.read(ROUTES[CHAT], [body], {}, salting)))["messages"][0][
+            "content"
+        ]
+
+    a, again, b, plain = [await parts_for(each) for each in (TENANT, TENANT, Salting(b"secret", "b"), None)]
+    assert a == again
+    assert len({a[0]["uuid"], b[0]["uuid"], plain[0]["uuid"]}) == 3
+    assert a[1] == plain[1] == json.loads(call)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 
 import pytest
 
@@ -40,6 +41,11 @@ async def half_a_reply(seen):
     seen.drop()
 
 
+async def half_an_unframed_reply(seen):
+    seen.writer.write(b'HTTP/1.0 200 OK\r\n\r\n{"choices": [')
+    seen.drop()
+
+
 async def garbage(seen):
     seen.writer.write(b"SSH-2.0\r\n\r\n")
 
@@ -59,6 +65,7 @@ def hasty(monkeypatch):
         (drop, False),
         (garbage, False),
         (half_a_reply, False),
+        (half_an_unframed_reply, False),
         (aborted_reply, False),
         (status(500), False),
         (status(503), True),
@@ -194,7 +201,7 @@ async def test_requests_leave_a_frozen_or_hung_replica_which_is_taken_back_when_
     async with rig(2, *ROUND_ROBIN, *probes) as r:
         sick, engine = r.replicas[0], r.router.fleet.replicas[r.replicas[0].url].engines[0]
         sick.frozen, sick.script, sick.test_script = frozen, stall, stall
-        responses = await asyncio.gather(*(r.post(chat(stream=n < 2)) for n in range(4)))
+        responses = await asyncio.gather(*(r.post(chat(stream=n < 2, max_tokens=2)) for n in range(4)))
         assert {response.headers["x-kvroute-replica"] for response in responses} == {r.replicas[1].url}
         assert not engine.available
         sick.kill()
@@ -232,3 +239,65 @@ async def test_a_reply_that_never_comes_times_out(hasty):
         r.script(stall)
         assert (await r.post()).status == 504
         await eventually_async(lambda: r.idle and [seen.closed for seen in r.seen] == [True])
+
+
+async def test_a_dead_engines_500s_do_not_need_the_retry_budget():
+    async def die(seen):
+        r.replicas[0].health = 503
+        await status(500)(seen)
+
+    async with rig(2, *ROUND_ROBIN) as r:
+        r.replicas[0].script = die
+        while r.router.gateway.retry_budget.spend():
+            pass
+        assert [(await r.post()).status for _ in range(2)] == [200, 200]
+        assert r.replicas[0].requests
+
+
+async def test_replicas_that_shut_down_together_convict_no_request():
+    async with rig(4) as r:
+        for replica in r.replicas:
+
+            async def first_two_stop(seen, replica=replica):
+                if len(r.seen) > 2:
+                    return await answer(seen)
+                replica.health = 503
+                return await aborted_reply(seen)
+
+            replica.script = first_two_stop
+        assert (await r.post()).status == 200
+        assert len(r.seen) == 3
+
+
+async def test_a_server_with_one_slot_and_no_counters_is_not_taken_to_hang(hasty):
+    async def slowly(seen):
+        await asyncio.sleep(1.5 * health.HUNG_SECS)
+        await answer(seen)
+
+    async with rig(2) as r:
+        for replica in r.replicas:
+            replica.script, replica.test_script = slowly, stall
+        assert (await r.post(chat(max_tokens=500))).status == 200
+        assert len(r.seen) == 1
+
+
+async def test_the_routers_own_pause_condemns_nobody(hasty):
+    async def after_a_pause(seen):
+        await asyncio.sleep(0.04)
+        time.sleep(1.2)
+        await asyncio.sleep(0.04)
+        await answer(seen)
+
+    async with rig() as r:
+        r.replicas[0].script, r.replicas[0].test_script = after_a_pause, stall
+        assert (await r.post(chat(max_tokens=1))).status == 200
+
+
+async def test_absurd_usage_is_passed_on_and_frees_its_booking():
+    async def absurd(seen):
+        seen.reply(completion(completion_tokens=10**400, prompt_tokens=-1))
+
+    async with rig() as r:
+        r.script(absurd)
+        assert (await r.post()).status == 200
+        assert r.idle

@@ -8,7 +8,7 @@ from router.settings import Settings
 from router.tenants import directory
 from router.tenants.directory import Directory
 from router.tenants.tenant import Bucket, Tenant
-from tests.support.scripted import chat, rig
+from tests.support.scripted import chat, completion, rig
 from tests.support.waiting import eventually_async
 
 TENANTS = f"""
@@ -111,3 +111,13 @@ def test_routers_divide_a_rate_limit(routers):
     tenant = Tenant(prompt_tokens=Bucket(per_second=1000, burst=1000))
     allowed = sum(100 for tick in range(10_000) if not tenant.charge(100, routers, now=tick / 100))
     assert allowed * routers == pytest.approx(101_000, rel=0.01)
+
+
+async def test_tokens_that_the_router_did_not_see_are_charged_from_the_usage(tenants_file):
+    async def costly(seen):
+        seen.reply(completion(prompt_tokens=5000, completion_tokens=1))
+
+    tenants_file.write_text(TENANTS.replace("requests_per_minute: 2", "prompt_tokens_per_minute: 1000"))
+    async with rig(1, "--tenants-file", tenants_file) as r:
+        r.script(costly)
+        assert [(await r.post(headers=bearer("key-c"))).status for _ in range(2)] == [200, 429]
