@@ -37,7 +37,14 @@ def tokens(fleet: Fleet, probes: list[Probe]) -> Iterator[Finding]:
                 "Leave out --tokenizer none.",
                 name,
             )
-        elif problem:
+        elif problem and problem.endswith("without a template"):
+            yield warning(
+                f"Chats are matched by their text: {problem}.",
+                "No setting changes this. They are routed by what the router remembers sending.",
+                name,
+            )
+        # A base model has no chat template, and then the engine takes no chats either.
+        elif problem and any(each.ours is None for each in probe.comparisons):
             yield fault(f"Prompts are matched by their text: {problem}", _NAME_THE_TOKENIZER, name)
         else:
             yield _same_tokens(probe)
@@ -57,9 +64,8 @@ def _same_tokens(probe: Probe) -> Finding:
             message = f"The router cannot render {each.sample.name}, and the engine can ({each.fallback})."
             return fault(message, _NAME_THE_TEMPLATE, name)
     what = "ids" if all(each.theirs for each in probe.comparisons) else "counts"
-    return ok(
-        f"The router's token {what} are the engine's, on {len(probe.comparisons)} kinds of prompt.", name
-    )
+    tried = ", ".join(each.sample.name for each in probe.comparisons)
+    return ok(f"The router's token {what} are the engine's, for {tried}.", name)
 
 
 def events(fleet: Fleet, probes: list[Probe]) -> Iterator[Finding]:

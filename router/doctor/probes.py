@@ -127,12 +127,10 @@ class Prober:
         api, answer = ROUTES[sample.path], _decode(reply, _Answer)
         theirs = answer.prompt_token_ids or next((c.prompt_token_ids for c in answer.choices), None)
         usage = api.read_reply(reply)[1]
-        ours, fallback = None, "no_tokenizer"
-        if self._reader.exact(self._engine.dispatcher.model):
-            call = await self._reader.read(api, [body], {}, None)
-            ours, fallback = None if call.text else array("I", call.tokens).tolist(), call.fallback or ""
+        call = await self._reader.read(api, [body], {}, None)
+        ours = None if call.text or call.fallback else array("I", call.tokens).tolist()
         if count := len(theirs or ()) or (usage and usage.prompt_tokens):
-            self._probe.comparisons.append(Comparison(sample, theirs, count, ours, fallback or None))
+            self._probe.comparisons.append(Comparison(sample, theirs, count, ours, call.fallback))
 
     async def _quote_difference(self) -> None:
         for each in self._probe.comparisons:

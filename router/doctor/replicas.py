@@ -48,9 +48,11 @@ def _answer(probe: Probe) -> Finding:
         return fault(f"A test request failed: {how}.", _SEE_ITS_LOG, name)
     if trouble := probe.engine.trouble(monotonic()):
         return warning(f"It answers now, but the router avoids it: {trouble}.", _SEE_ITS_LOG, name)
-    if not (probe.comparisons or probe.repeated):
+    if probe.comparisons or probe.repeated:
+        return ok("Up, and generating.", name)
+    if probe.engine.dispatcher.model:  # such as one for embeddings
         return skipped("It is up, and takes neither completions nor chats.", name)
-    return ok("Up, and generating.", name)
+    return fault("It lists no model and serves no request.", "Check that this URL is vLLM's own.", name)
 
 
 def prefix_caching(probes: list[Probe]) -> Iterator[Finding]:

@@ -31,7 +31,8 @@ async def emulated(*changes, **common):
 
 
 def router_for(replicas, *flags):
-    """`rig`, for replicas that something else stops."""
+    """`rig`, for replicas that something else stops. However busy the machine, every miss is studied."""
+    flags = "--misses-cpu-percent", 100, *flags
     return rig([SimpleNamespace(url=replica.url, kill=lambda: None) for replica in replicas], *flags)
 
 

@@ -73,5 +73,5 @@ function unbroken(values) {
 
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
-  return power * [1, 2, 3, 4, 6, 8, 10].find((step) => step * power >= value * 0.9999);
+  return power * [1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10].find((step) => step * power >= value * 0.9999);
 }

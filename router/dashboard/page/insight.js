@@ -2,7 +2,7 @@
 import { bar, el, empty, key, titled } from "./dom.js";
 import { address, count, exact, percent, plural, words } from "./format.js";
 
-const MOST_ROOTS = 4, MOST_CHILDREN = 3, MOST_ROWS = 9;
+const MOST_ROWS = 9;
 const COLOURS = {
   prompt_changed: "bad",
   evicted: "new",
@@ -54,7 +54,7 @@ export function prefixes({ prefixes: roots, models, model }) {
   const branch = (nodes, parent) => {
     const items = nodes.filter((node) => shown.has(node)).map((node) => {
       const owner = parent ? [] : [namesModel && node.model, node.tenant];
-      const label = [...owner, node.text, node.where && `parts in ${node.where}`].filter(Boolean).join(" · ");
+      const label = [...owner, node.text, node.where && `forks in ${node.where}`].filter(Boolean).join(" · ");
       const holders = node.replicas.filter((replica) => replica.cached_tokens > (parent?.tokens ?? 0));
       const line = el(
         "div",
@@ -76,14 +76,14 @@ export function prefixes({ prefixes: roots, models, model }) {
   return el("div", "tree", heads, branch(roots));
 }
 
-/** The nodes that fit: the first few of each level, from the roots down. */
+/** The most requested nodes that fit, each with its parent. */
 function hottest(roots) {
   const shown = new Set();
-  const waiting = roots.slice(0, roots.some((node) => node.children.length) ? MOST_ROOTS : MOST_ROWS);
+  const waiting = [...roots];
   while (waiting.length && shown.size < MOST_ROWS) {
-    const node = waiting.shift();
+    const node = waiting.sort((a, b) => a.requests - b.requests).pop();
     shown.add(node);
-    waiting.push(...node.children.slice(0, MOST_CHILDREN + (roots.length === 1 ? 2 : 0)));
+    waiting.push(...node.children);
   }
   return shown;
 }

@@ -5,12 +5,13 @@ const MOST_ROWS = 12;
 const TIERS = { gpu: "GPU", host: "Host", disk: "Disk" };
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
-/** A row each, or in a large fleet a tile each. Those in trouble come first. */
+/** A row each, or in a large fleet a tile each. Within a model, those in trouble come first. */
 export function replicas(state) {
   if (!state.replicas.length) return empty("There are no replicas. Add one with --worker-urls or POST /workers.");
   const isWell = (each) => !(each.trouble || each.doubt);
+  const group = (each) => each.model || "Model not known";
   const sorted = state.replicas.toSorted(
-    (a, b) => isWell(a) - isWell(b) || byName(a.model ?? "", b.model ?? "") || byName(a.name, b.name),
+    (a, b) => byName(a.model ?? "", b.model ?? "") || isWell(a) - isWell(b) || byName(a.name, b.name),
   );
   const most = (read) => Math.max(1, ...sorted.map((each) => (each.tiers ? read(each) : 0)));
   const scale = {
@@ -23,25 +24,27 @@ export function replicas(state) {
     "li",
     "heads",
     el("span", "who"),
-    el("span", "load", "In flight"),
+    el("span", "load", key("plain", "In flight")),
     el("span", "backlog", "To prefill"),
     el("span", "rate", "Req/s"),
     el("span", "hit", "Hit rate"),
     el("span", "cache", "Cached tokens", tiers.map((tier) => key(tier, TIERS[tier]))),
   );
-  const rows = sorted.map((each) => row(each, scale, tiers, namesModel));
+  const rows = sorted.map((each, n) => [
+    namesModel && group(each) !== (n ? group(sorted[n - 1]) : null) && el("li", "group", group(each)),
+    row(each, scale, tiers),
+  ]);
   return el("ul", rows.length > MOST_ROWS ? "fleet tiles" : "fleet rows", heads, rows);
 }
 
-function row(replica, scale, tiers, namesModel) {
+function row(replica, scale, tiers) {
   const problem = replica.trouble || (replica.doubt && `index in doubt: ${replica.doubt}`);
   const light = !replica.available ? "bad" : problem ? "new" : "gpu";
-  const remarks = [namesModel && replica.model, replica.tiers && !replica.exact && "no events"].filter(Boolean);
   const who = el(
     "span",
     "who",
     titled(replica.name, key(`dot ${light}`, el("span", "", address(replica.name)))),
-    problem ? titled(problem, el("small", "alarm", problem)) : remarks.length && el("small", "soft", remarks.join(" · ")),
+    problem ? titled(problem, el("small", "alarm", problem)) : !replica.exact && el("small", "soft", "no events seen"),
   );
   if (!replica.tiers) return el("li", "", who);
 

@@ -49,7 +49,7 @@ export function throughput({ whole, points }, width) {
   ];
   const total = whole ? whole.cached_rate + whole.new_rate + whole.decode_rate : 0;
   return [
-    headline(count(total), `in ${count(whole?.request_rate ?? 0)} requests`),
+    headline(count(total), `from ${count(whole?.request_rate ?? 0)} requests/s`),
     chart("throughput", width, points, lines, { format: count, least: 100 }),
   ];
 }
@@ -62,7 +62,7 @@ export function tokens({ whole, replicas }) {
     const cells = [amount, rate, serving ? rate / serving : null].map((n) => el("td", "", count(n)));
     return el("tr", "", el("th", "", name), cells);
   };
-  const heads = ["", "Sum", "/s", "/s each"].map((text) => el("th", "", text));
+  const heads = ["", "Sum", "Per s", "Per replica"].map((text) => el("th", "", text));
   heads[3].title = "A second, for each replica in service";
   const troubles = [whole.refused && `${exact(whole.refused)} refused`, whole.failed && `${exact(whole.failed)} failed`];
   return [

@@ -58,8 +58,8 @@ async def with_64_replicas_of_two_models(page):
     async with rig(replicas) as router:
         await page.call("Page.navigate", url=router.admin_url)
         await page.shows("#status", "63 of 64 replicas up")
-        assert await page.run("document.querySelectorAll('.tiles li:not(.heads)').length") == 64
-        assert "cannot connect" in await page.text(".tiles li:not(.heads)")
+        assert await page.run("document.querySelectorAll('.tiles li:not([class])').length") == 64
+        assert "cannot connect" in await page.text(".tiles li:not([class])")
         page.problems = [each for each in page.problems if router.admin_url in str(each)]
         await assert_is_tidy(page)
 

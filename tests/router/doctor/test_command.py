@@ -92,7 +92,7 @@ async def test_real_replicas_are_sound(doctor, vllm_pair):
     assert code == 0, output
     passed = {name for name, status in statuses(output).items() if status == "ok"}
     assert passed == {"replicas", "prefix_caching", "cached_tokens", "alike", "tokens", "events"}
-    assert "on 4 kinds of prompt" in output
+    assert "plain text, a first message, a longer chat, a chat with tools" in output
 
 
 @pytest.mark.vllm

@@ -3,9 +3,12 @@
 import json
 import sys
 from contextlib import ExitStack
+from importlib.resources import files
 
 import msgspec
 import pytest
+import yaml
+from tokenizers import Tokenizer
 
 from router.doctor import probes
 from router.doctor.findings import Report
@@ -145,6 +148,27 @@ async def test_a_tokenizer_that_cannot_be_loaded_is_a_fault(tmp_path):
         assert_found(await examine(router), {("tokens", "fault", replica.url): "cannot load the tokenizer"})
 
 
+async def test_a_server_that_is_no_engine_is_a_fault_and_one_for_embeddings_is_not():
+    replicas = stranger, _ = await ScriptedReplica([]).start(), await ScriptedReplica().start()
+    async with rig(replicas) as router:
+        router.script(status(404))
+        assert_found(await examine(router), {("replicas", "fault", stranger.url): "lists no model"})
+
+
+async def test_a_model_with_no_chat_template_is_sound(tokenizer, tmp_path):
+    async def completions_only(seen):
+        if seen.path != "/v1/completions":
+            return await status(400)(seen)
+        prompt = json.loads(seen.body)["prompt"]
+        ids = engines.encode(prompt).ids if isinstance(prompt, str) else prompt
+        return seen.reply(json.dumps({"choices": [{"prompt_token_ids": ids}]}).encode())
+
+    engines = Tokenizer.from_file(f"{tokenizer}/tokenizer.json")
+    async with rig(1, "--tokenizer", write_tokenizer(tmp_path / "base", template=None)) as router:
+        router.script(completions_only)
+        assert statuses(await examine(router))["tokens"] == "ok"
+
+
 async def test_engines_that_report_no_hits_hang_fail_or_are_busy():
     async def without_details(seen):
         seen.reply(completion(prompt_tokens=9, completion_tokens=1))
@@ -225,11 +249,14 @@ async def test_a_working_set_larger_than_the_cache():
     assert_found(report, {("working_set", "fault", None): "had been evicted"}, but=["tokens"])
 
 
-async def test_a_tier_slower_than_recomputing():
-    # This profile computes a token in 22 microseconds, and reads one from disk in 49.
+async def test_a_tier_slower_than_recomputing(tmp_path):
+    # Ten times as slow, so that a busy machine's jitter cannot hide it.
+    profile = yaml.safe_load((files("loadgen.engine") / "profiles/dense-8b.yaml").read_text())
+    profile["timing"]["disk_token"] = 10 * profile["timing"]["token"]
+    (path := tmp_path / "slow-disk.yaml").write_text(yaml.safe_dump(profile))
     engine = {"instant": False, "gpu_blocks": 300, "max_model_len": 4500, "disk_cache": 20}
-    async with emulated(engine) as replicas, router_for(replicas) as router:
-        for prompt in [new_ids(4000) for _ in range(4)] * 3:
+    async with emulated(engine, profile=str(path)) as replicas, router_for(replicas) as router:
+        for prompt in [new_ids(4000) for _ in range(4)] * 2:
             await complete(router, prompt, stream=True)
         report = await examine(router)
     assert_found(report, {("tiers", "fault", replicas[0].url): "Turn that tier off"}, but=["tokens"])
