@@ -58,9 +58,9 @@ def statuses(report):
 
 
 async def test_a_sound_fleet_raises_no_alarm(tokenizer):
-    kinds = {}, {"gpu_blocks": 10_000, "data_parallel_size": 2}, {"event_delay": 0.2, "host_cache": 2}
+    kinds = {}, {"gpu_blocks": 10_000, "data_parallel_size": 2}, {"event_delay": 0.2}
     async with (
-        emulated(*kinds, tokenizer=tokenizer, api_key="k") as replicas,
+        emulated(*kinds, tokenizer=tokenizer, api_key="k", host_cache=2) as replicas,
         router_for(replicas, "--tokenizer", tokenizer, "--worker-api-key", "k") as router,
     ):
         assert_found(await examine(router), {})
