@@ -6,6 +6,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # scripts/tools/NAME.sh makes the program NAME available on PATH. `make test` runs them all.
 TOOLS := $(sort $(wildcard scripts/tools/*.sh))
+# Most tests wait more than they compute. ARGS="-n 0" runs them in one process.
+PYTEST := .venv/bin/pytest -n 2 --dist loadgroup
 
 .NOTPARALLEL:
 .PHONY: help run test unit lint format venv vllm tools clean
@@ -18,10 +20,10 @@ run: ## start the replicas and the router on port 8000; ARGS go to `kvroute up`
 	@exec .venv/bin/kvroute up $(ARGS)
 
 test: vllm tools lint ## run every check and test; ARGS go to pytest
-	.venv/bin/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 unit: venv ## run the tests that start no process
-	.venv/bin/pytest -m "not integration and not vllm" $(ARGS)
+	$(PYTEST) -m "not integration and not vllm" $(ARGS)
 
 lint: venv ## check style, types and import directions
 	.venv/bin/ruff check

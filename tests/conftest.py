@@ -10,6 +10,14 @@ from tests.support.redis_server import RedisServer
 from tests.support.vllm import TOOL_FLAGS, run_vllm, running_replicas
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share servers go to one worker, so that each server starts once."""
+    for item in items:
+        group = "vllm_pair" if "vllm_pair" in item.fixturenames else item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture
 def free_port():
     """For more than one, call `tests.support.ports.free_port`."""

@@ -64,6 +64,8 @@ class Matcher:
     def match(self, prompt: Prompt) -> Match:
         size, length, holdings = self.block_size, prompt.length, self._holdings
         keys = prompt.keys(size)
+        if not (self.exact or self._tails or (keys and keys[0] in self._history.runs)):
+            return _MISS
         # The engine always computes the last token, to have something to sample from.
         stop = (length - 1) // size
         if stop > len(keys):

@@ -18,6 +18,7 @@ from router.tenants.tenant import Tenant
 if TYPE_CHECKING:
     from router.proxy.gateway import Gateway
 
+MAX_HOLD = b"x-kvroute-max-hold-secs"
 SESSION_HEADERS = (b"x-smg-routing-key", b"x-user-id", b"x-tenant-id")
 _PLAIN_ROOTS = {text: root_key(text=text) for text in (False, True)}
 
@@ -50,7 +51,7 @@ def identify(proxy: "Gateway", request: Request, call: Call, tenant: Tenant) -> 
         body_bytes=request.size,
         tenant=tenant.name,
         priority=tenant.priority_of(call.priority),
-        max_hold=_max_hold(headers),
+        max_hold=_max_hold(headers[MAX_HOLD]) if MAX_HOLD in headers else None,
         session=call.session or _session(headers),
         adapter=adapter,
     )
@@ -73,9 +74,7 @@ def identify(proxy: "Gateway", request: Request, call: Call, tenant: Tenant) -> 
     return dispatcher, job
 
 
-def _max_hold(headers: Headers) -> float | None:
-    if (text := headers.get(b"x-kvroute-max-hold-secs")) is None:
-        return None
+def _max_hold(text: bytes) -> float:
     try:
         seconds = float(text)
     except ValueError:
