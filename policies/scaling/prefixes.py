@@ -22,8 +22,8 @@ MAX_PREFIXES = 4096
 MAX_BYTES = 32 << 20
 """Both for each of the two kinds."""
 MAX_AGE_SECS = 900.0
-MAX_NOTED = 64
-"""Bookings read in one look. Past that, they are a sample."""
+MAX_NOTED = 6
+"""Bookings read from a target in one look. Past that, they are a sample."""
 MAX_NEW_BLOCKS = 2048
 HEAT_SECS = 300.0
 SOON_SECS = 60.0
@@ -53,6 +53,7 @@ class Prefix:
     """Of a conversation, the leading tokens that others have too."""
     heat: float = 0.0
     """Of a shared prefix, its hits, fading since `seen`. 0 for a conversation."""
+    key: int = 0
     stalls: int = 0
     """Turns in a row that added no block."""
 
@@ -70,7 +71,7 @@ class _Table(OrderedDict[int, Prefix]):
 
     def put(self, key: int, prefix: Prefix) -> None:
         self.take(key)
-        self[key] = prefix
+        self[key], prefix.key = prefix, key
         self.size += prefix.size
 
     def trim(self, now: float) -> None:
@@ -99,19 +100,24 @@ class Prefixes:
         yield from self._shared.values()
         yield from self._turns.values()
 
+    def latest(self, prefix: Prefix) -> Prefix:
+        """A shared prefix as of its last request."""
+        return self._shared.get(prefix.key, prefix) if prefix.heat else prefix
+
     def served(self, booking: Booking) -> None:
         """One of ours has ended. If it was quick, no look has seen it."""
-        if booking.sent > self._looked_at and len(self._unseen) < MAX_NOTED // 4:
+        if booking.sent > self._looked_at and len(self._unseen) < MAX_NOTED:
             self._unseen.append((booking, True))
 
     def look(self, targets: list[Target], now: float) -> None:
         """Note what has been booked since the last look."""
         since, self._looked_at = self._looked_at, now
         news, self._unseen = self._unseen, []
-        most = max(4, MAX_NOTED // (len(targets) or 1))
         for target in targets:
             for bookings in filter(None, (target.bookings, target.mirrors)):
-                latest = takewhile(lambda booking: booking.sent > since, islice(reversed(bookings), most))
+                latest = takewhile(
+                    lambda booking: booking.sent > since, islice(reversed(bookings), MAX_NOTED)
+                )
                 news += ((booking, bookings is target.bookings) for booking in latest)
         for booking, ours in sorted(news, key=lambda each: each[0].sent):
             self._note(booking, ours=ours and self._keeps_tokens)

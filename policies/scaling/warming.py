@@ -25,8 +25,8 @@ LIKELY, JOIN_CHANCE = 0.5, 0.2
 """The chance of being wanted soon that earns a warm-up. A new target's idle GPU costs less to use."""
 STRAYING = 0.25
 """Of the requests for a prefix that another target holds, those that a new one should expect."""
-HEADROOM = 0.33
-"""Of a cache. The targets that stay will soon need this much more for the load that they take over."""
+HEADROOM, HYBRID_HEADROOM = 0.1, 0.33
+"""Of a cache, kept for the load that a target takes over. On a hybrid model that also leaves states."""
 MOST_PLANNED = 512
 SLICE = 0.015
 """Of the TTFT target."""
@@ -110,7 +110,7 @@ class Warming:
         prefixes = self._prefixes
 
         def misses(prefix: Prefix) -> float:
-            """A second, without the warm-up: all its requests if nobody has it, else those that stray."""
+            """Those that a warm-up saves each second: all if nobody has it, else the requests that stray."""
             if self._present.get(prefix.home) and held(prefix.home, prefix) >= prefix.tokens:
                 return STRAYING * prefixes.rate(prefix, now) if prefix.heat else 0.0
             return prefixes.rate(prefix, now)
@@ -141,7 +141,7 @@ class Warming:
     def _next(self, target: Target, now: float) -> Booking | None:
         while self._failures.get(target, 0) < MAX_FAILURES:
             if target not in self._current:
-                prefix = self._pick(target, now)
+                prefix = self._pick_handover(target, now) or self._pick_for_joiner(target)
                 if prefix is None:
                     return None
                 self._current[target] = prefix, 0
@@ -150,7 +150,7 @@ class Warming:
                 return booking
         return None
 
-    def _pick(self, target: Target, now: float) -> Prefix | None:
+    def _pick_handover(self, target: Target, now: float) -> Prefix | None:
         others = [t for t in self._pool.targets if t.available]
         for plan in self._leaving.values():
             while plan.prefixes:
@@ -162,15 +162,23 @@ class Warming:
                 if any(self._has_room(other, prefix, now) for other in others):
                     plan.prefixes.append(prefix)
                     break
+        return None
+
+    def _pick_for_joiner(self, target: Target) -> Prefix | None:
+        """Another router's prefix stays on our list until it has been sent: its next request may be ours."""
         waiting = self._joining[target].prefixes if target in self._joining else []
-        while waiting:
-            if (prefix := waiting.pop()).ours:
+        for index in reversed(range(len(waiting))):
+            if (prefix := self._prefixes.latest(waiting[index])).ours:
+                del waiting[index]
                 return prefix
+        waiting[:] = [prefix for prefix in waiting if prefix.heat and held(target, prefix) < prefix.tokens]
         return None
 
     def _has_room(self, target: Target, prefix: Prefix, now: float) -> bool:
         """Whether all that it would push out is colder than it. In a full fleet, warming only adds misses."""
-        evicted = target.cache.next_evicted(prefix.tokens + int(HEADROOM * target.cache.capacity))
+        cache = target.cache
+        headroom = (HYBRID_HEADROOM if cache.hybrid else HEADROOM) * cache.capacity
+        evicted = cache.next_evicted(prefix.tokens + int(headroom))
         newest = max((used for _, used in evicted), default=-inf)
         return (now - newest) * self._prefixes.rate(prefix, now) >= 1
 
@@ -184,9 +192,8 @@ class Warming:
             return None
         seconds = SLICE * self._pool.status(now).get("ttft_target_secs", inf)
         blocks = min(max(seconds / self._pool.speeds.work(target, size, start), GROWTH * start / size), whole)
-        end = min(
-            whole, (start // size + max(int(blocks), LEAST_HYBRID_BLOCKS if cache.hybrid else 1)) * size
-        )
+        least = LEAST_HYBRID_BLOCKS if cache.hybrid else 1
+        end = min(whole, (start // size + max(int(blocks), least)) * size)
         prompt = self._cut(prefix.prompt, prefix.adapter, min(end + BEYOND, prefix.prompt.exact_length))
         if prompt is None:
             return None
@@ -194,6 +201,5 @@ class Warming:
             prefix.home = target
         if end < whole:
             self._current[target] = prefix, end
-        return self._pool.book(
-            Job(prompt, now, max_tokens=1, tenant=WARM_UP, adapter=prefix.adapter), target, now
-        )
+        job = Job(prompt, now, max_tokens=1, tenant=WARM_UP, adapter=prefix.adapter)
+        return self._pool.book(job, target, now)

@@ -175,6 +175,19 @@ def test_of_two_routers_only_the_one_that_served_a_prefix_last_sends_it():
     assert (bool(first.warm()), bool(second.warm())) == (False, True)
 
 
+def test_a_prefix_is_sent_though_each_router_took_it_for_the_others():
+    first, second = Bench(), Bench()
+    first.peer, second.peer = second, first
+    first.tell(), second.tell()
+    second.ask_often("hot")
+    new = first.add()
+    assert first.warm() == []
+    first.ask_often("hot", times=1)
+    second.add()
+    assert second.warm() == []
+    assert cached(new, "hot") > 0
+
+
 def test_those_that_stay_take_over_what_only_the_leaver_held():
     bench = Bench()
     bench.ask_often("everywhere", on=1)
