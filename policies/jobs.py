@@ -1,6 +1,6 @@
 """A request on its way through a pool: a job, then a booking or a refusal."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -67,10 +67,11 @@ class Booking:
     """The key by which its conversation's next turn will be known."""
     late: bool = False
     """It was sent too late to meet the TTFT target."""
+    new_tokens: int = field(init=False)
+    """Prompt tokens that the engine should have to compute."""
 
-    @property
-    def new_tokens(self) -> int:
-        return self.job.prompt.length - self.match.cached + self.job.extra_tokens
+    def __post_init__(self) -> None:
+        self.new_tokens = self.job.prompt.length - self.match.cached + self.job.extra_tokens
 
 
 class Reason(Enum):

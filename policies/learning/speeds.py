@@ -21,7 +21,7 @@ LEAST_TOKEN_SECS = 2e-6
 PROOFS = 3
 STREAMS_TELL_SECS = 60.0
 FEW_SEQUENCES = 3
-TOKENS_PER_STEP = 220
+TOKENS_PER_STEP = 250
 """A GPU prefills about so many tokens in the time that it takes to read the weights once."""
 
 

@@ -1,6 +1,6 @@
 """The latency targets, and how hard the pool finds it to meet them."""
 
-from math import exp
+from math import exp, inf
 
 from policies.fleet import Fleet
 from policies.jobs import Booking
@@ -19,19 +19,22 @@ MOST_HOPELESS = 0.035
 MOST_MISSED = 0.25
 MEMORY_REQUESTS = 200
 MEMORY_SECS = 600.0
+REFRESH_SECS = 0.01
 
 
 class Goals:
     def __init__(self, fleet: Fleet) -> None:
         self._tuning, self._speeds = fleet.tuning, fleet.speeds
         self._missed = self._hopeless = 0.0
-        self._faded_at = 0.0
+        self._faded_at = self._refreshed_at = -inf
         self.pressure = 0.0
         """From 0, where latency alone counts, to 1, where jobs give way to keep others within the targets."""
-        self.refresh(0.0)
+        self.refresh(-inf)
 
     def refresh(self, now: float) -> None:
-        tuning = self._tuning
+        if now < self._refreshed_at + REFRESH_SECS:
+            return
+        tuning, self._refreshed_at = self._tuning, now
         usual = max(STEPS_PER_TOKEN * self._speeds.empty_step, LEAST_TPOT_SECS)
         self.tpot = tuning.tpot_target_secs or usual
         self.ttft = tuning.ttft_target_secs or TOKENS_PER_TTFT * usual
@@ -52,5 +55,6 @@ class Goals:
 
     def count(self, *, missed: bool = False, hopeless: bool = False) -> None:
         """Take one request's fate."""
-        self._missed = min(self._missed + (missed - self._missed) / MEMORY_REQUESTS, MOST_MISSED)
+        if not missed or self._missed < MOST_MISSED:
+            self._missed += (missed - self._missed) / MEMORY_REQUESTS
         self._hopeless += (hopeless - self._hopeless) / MEMORY_REQUESTS

@@ -1,5 +1,10 @@
-"""Tells lasting overload, the only state in which a held job is refused, from a burst."""
+"""Tells lasting overload, the only state in which a held job is refused, from a burst.
 
+A long queue is not enough. A fixed number of clients who each wait for a reply make one too, and all of
+them can be served in turn. So refusing starts only if the demand is still growing, or is beyond any hold.
+"""
+
+from collections import deque
 from math import exp, inf
 
 from policies.fleet import Fleet
@@ -10,6 +15,8 @@ from policies.scheduler.tickets import Ticket
 LASTING_TTFTS = 3
 FEWEST, FEWEST_PER_TARGET = 12, 2
 """A handful of waiting requests is no overload, however slow the engines are."""
+GROWTH = 1.05
+COUNTS = 8
 RETRY_AFTER_SECS = (1.0, 30.0)
 
 
@@ -18,7 +25,9 @@ class Overload:
         self._fleet, self._goals, self._queue = fleet, goals, queue
         self._since = inf
         self._backlog = 0.0
-        self._expired_at = self._watched_at = -inf
+        self._counts: deque[int] = deque(maxlen=2 * COUNTS)
+        """Requests held or in flight, at even steps over twice the time that makes overload lasting."""
+        self._expired_at = self._watched_at = self._counted_at = -inf
         self._late_seconds = self._late_at = 0.0
 
     def watch(self, now: float) -> None:
@@ -34,14 +43,19 @@ class Overload:
         waiting = len(self._queue.tickets) + sum(max(len(t.prefilling), t.gauges.waiting) for t in targets)
         seconds = self._queue.seconds + sum(b.work for target in targets for b in target.prefilling)
         self._backlog = seconds / (len(targets) or 1)
+        if now >= self._counted_at + self._lasting_secs() / COUNTS:
+            self._counted_at = now
+            self._counts.append(len(self._queue.tickets) + sum(target.sequences for target in targets))
         if self._backlog < self._goals.ttft or waiting <= max(FEWEST, FEWEST_PER_TARGET * len(targets)):
             self._since = inf
         else:
             self._since = min(self._since, now)
 
     def is_lasting(self, now: float) -> bool:
-        lasting = min(self._fleet.tuning.max_hold_secs / 2, LASTING_TTFTS * self._goals.ttft)
-        return now - self._since >= lasting
+        max_hold = self._fleet.tuning.max_hold_secs
+        return now - self._since >= self._lasting_secs() and (
+            now - self._expired_at < max_hold or self._backlog > max_hold or self._is_growing()
+        )
 
     def sent_late(self, seconds: float, now: float) -> None:
         self._late_seconds, self._late_at = self._late_capacity(now) + seconds, now
@@ -59,6 +73,13 @@ class Overload:
     @property
     def retry_after(self) -> float:
         return min(max(self._backlog, RETRY_AFTER_SECS[0]), RETRY_AFTER_SECS[1])
+
+    def _is_growing(self) -> bool:
+        counts, half = list(self._counts), len(self._counts) // 2
+        return sum(counts[-half:]) > GROWTH * sum(counts[:half]) + half if half else False
+
+    def _lasting_secs(self) -> float:
+        return min(self._fleet.tuning.max_hold_secs / 2, LASTING_TTFTS * self._goals.ttft)
 
     def _keep(self) -> float:
         """Enough late work stays to fill any lull."""

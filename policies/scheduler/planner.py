@@ -67,7 +67,7 @@ class Planner:
 
     def cost(self, ticket: Ticket, offer: Offer, now: float) -> float:
         goals, target = self._goals, offer.target
-        wait = self.wait(target, now) + self._claims.get(target, 0.0)
+        wait = (self.wait(target, now) if target.prefilling else 0.0) + self._claims.get(target, 0.0)
         cost = offer.cost + wait * (1 + CALM_WAIT * (1 - goals.pressure))
         waited = now - ticket.job.arrived
         if not ticket.late and waited + wait + offer.delay > MARGIN * goals.ttft:

@@ -19,6 +19,7 @@ HOME_WAIT = 0.1
 HOME_TOKENS = 2048
 """A turn that adds more than this and more than it has cached is priced like any other prompt."""
 HOME_PACE = 3.0
+LITTLE_TOKENS = 256
 
 
 class CacheAware(Policy):
@@ -136,30 +137,51 @@ class CacheAware(Policy):
     def _identify(
         self, job: Job, targets: list[Target]
     ) -> tuple[list[Match], int | None, int | None, int | None]:
-        """The matches, the index of one that is deeper than all others, the earlier turn and the tail."""
-        prompt, matches = job.prompt, []
-        deepest, shared, warmest = 0, 0, None
+        """The matches, the index of the job's home if it has one, the earlier turn and the tail.
+
+        Its home has the deepest match. Among equals only a job that adds little has one: the least used.
+        """
+        prompt = job.prompt
+        matches: list[Match] = []
+        deepest = shared = 0
+        warmest, tied = None, False
         for target in targets:
             match = target.cache.match(prompt)
-            if match.shared:
-                shared = max(shared, match.shared)
-                if (cached := match.cached) >= deepest:
-                    deepest, warmest = cached, len(matches) if cached > deepest else None
+            gpu, host, disk, pending, reach, _ = match
+            if reach:
+                shared = reach if reach > shared else shared
+                cached = gpu + host + disk + pending
+                if cached > deepest:
+                    deepest, warmest, tied = cached, len(matches), False
+                elif cached == deepest and warmest is not None:
+                    tied, other = True, targets[warmest]
+                    if (target.sequences, target.intake) < (other.sequences, other.intake):
+                        warmest = len(matches)
             matches.append(match)
+        if tied and (
+            prompt.length - deepest > LITTLE_TOKENS
+            or job.session is not None
+            or job.adapter is not None
+            or targets[warmest or 0].decode_pace.factor > 1
+        ):
+            warmest = None
         size = targets[warmest or 0].cache.block_size
         return matches, warmest, *self._reuse.identify(prompt.keys(size), prompt.length, shared, size)
 
     def _stays(
         self, job: Job, targets: list[Target], warmest: int, match: Match, earlier: int | None, now: float
     ) -> bool:
-        """The usual case: the one target that has the prompt is at ease, so moving it would gain nothing."""
+        """The usual case: the job's home is at ease, so moving it would gain nothing."""
         goals, target = self._goals, targets[warmest]
         if self.held or goals.pressure or not match.gpu or target.prefill_pace.factor > HOME_PACE:
             return False
         new = job.prompt.length - match.gpu + job.extra_tokens
         if earlier is None:
-            if new > match.gpu or any(is_hot(target, other, match.gpu) for other in targets):
+            if new > match.gpu:
                 return False
+            for other in targets:
+                if is_hot(target, other, match.gpu):
+                    return False
         elif new > match.gpu and new > HOME_TOKENS:
             return False
         return not target.sequences or (
