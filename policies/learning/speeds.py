@@ -21,8 +21,8 @@ LEAST_TOKEN_SECS = 2e-6
 PROOFS = 3
 STREAMS_TELL_SECS = 60.0
 FEW_SEQUENCES = 3
-TOKENS_PER_STEP = 250
-"""A GPU prefills about so many tokens in the time that it takes to read the weights once."""
+TOKENS_PER_STEP, USUAL_DEPTH = 210, 8192
+"""A GPU prefills about so many tokens, so deep in a prompt, in the time of one read of the weights."""
 
 
 class Speeds:
@@ -50,7 +50,8 @@ class Speeds:
         self.token = max(token, LEAST_TOKEN_SECS)
         self.step, self.sequence, self.context = self._decode.weights
         """Seconds of a decode step: for any batch; per sequence; per token of context."""
-        self.empty_step = self._empty or min(self.step, TOKENS_PER_STEP * self.token)
+        by_prefill = TOKENS_PER_STEP * (self.token + self.pair * USUAL_DEPTH)
+        self.empty_step = self._empty or min(self.step, max(by_prefill, 0.6 * self.step))
         """`step` again, but steady: a busy engine shows too little of which part of a step is fixed."""
 
     def work(self, target: Target, tokens: int, cached: int) -> float:

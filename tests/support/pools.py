@@ -67,7 +67,7 @@ def run_until(pool, end):
 def assert_empty(pool):
     assert (pool.held, pool.wake_at) == (0, None)
     for target in pool.targets:
-        assert not (target.bookings or target.mirrors or target.prefilling)
+        assert target.bookings == target.mirrors == target.prefilling == {}
         assert (target.load, target.prefill_tokens, target.cache.pinned) == (0, 0, 0)
         assert target.sequences == target.foreign
         target.cache.check_integrity()
