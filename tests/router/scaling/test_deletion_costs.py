@@ -59,6 +59,7 @@ async def test_a_refusal_ends_the_round_and_is_logged_once(caplog):
 async def test_scaling_down_removes_the_pod_whose_cache_is_worth_least(tmp_path, monkeypatch):
     monkeypatch.setattr(scaling, "APPRAISE_SECS", 0.2)
     monkeypatch.setattr(deletion_costs, "POD_SECS", 0.0)
+    monkeypatch.setattr(deletion_costs, "FLOOR_SECS", 1e-4)  # instant replicas make any cache cheap
     port, labels = free_port(), {"app": "vllm"}
     with run_cluster() as cluster:
         space = cluster.namespace()
