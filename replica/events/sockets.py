@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from enum import Enum, auto
 from functools import cache
+from itertools import count
 from typing import NamedTuple, TypeAlias
 
 import zmq
@@ -17,6 +18,8 @@ from replica.events.sources import EventSource
 Socket: TypeAlias = zmq.Socket[bytes]
 
 REPLAY_TIMEOUT_SECS = 2.0
+_NEVER_DROPPED = 900  # ZMQ queues 1,000 messages for a peer unless told otherwise
+_BREAK_SECS = 0.05
 _END_OF_REPLAY = 2**64 - 1
 _READABLE = int(zmq.POLLIN)
 _OPENED = zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED
@@ -128,21 +131,27 @@ class Stream:
 async def replay(address: str, start: int, unless: Stream | None = None) -> AsyncGenerator[Batch]:
     """The buffered batches from `start` on. Gives up if `unless` has a batch before the first one comes.
 
-    Each replay has its own socket, so that the rest of an abandoned one is never read as an answer.
+    vLLM 0.26 drops what a reader is too far behind for, the end marker included. So a long answer counts
+    only up to its first break, and we ask again from its last batch, which then comes twice.
+    Each answer has its own socket, so that the rest of an abandoned one is never read as the next.
     """
-    with _socket(zmq.DEALER, address) as socket:
-        try:
-            socket.connect(address)
-            socket.send_multipart([b"", start.to_bytes(8, "big")], zmq.DONTWAIT)
-        except zmq.ZMQError as error:
-            raise NoReplayError from error
-        ready = await _first_readable(REPLAY_TIMEOUT_SECS, socket, *([unless.socket] if unless else []))
-        while ready is socket:
-            batch = _batch(socket.recv_multipart())
-            if batch is None:
-                break
-            if batch.number == _END_OF_REPLAY:
-                return
-            yield batch
-            ready = await _first_readable(REPLAY_TIMEOUT_SECS, socket)
-        raise NoReplayError
+    while True:
+        with _socket(zmq.DEALER, address) as socket:
+            try:
+                socket.connect(address)
+                socket.send_multipart([b"", start.to_bytes(8, "big")], zmq.DONTWAIT)
+            except zmq.ZMQError as error:
+                raise NoReplayError from error
+            watched = [socket, unless.socket] if unless else [socket]
+            for taken in count():
+                is_long = taken >= _NEVER_DROPPED
+                ready = await _first_readable(_BREAK_SECS if is_long else REPLAY_TIMEOUT_SECS, *watched)
+                batch = _batch(socket.recv_multipart()) if ready is socket else None
+                if is_long and (batch is None or batch.number != start + 1):
+                    break
+                if batch is None:
+                    raise NoReplayError
+                if batch.number == _END_OF_REPLAY:
+                    return
+                yield batch
+                start, watched, unless = batch.number, [socket], None

@@ -71,7 +71,7 @@ class EventEngine:
         self._tasks = set()
         if self.source.replay_endpoint:
             self._router = self._context.socket(zmq.ROUTER)
-            self._router.sndhwm = 0
+            self._router.sndhwm = 1000  # as in vLLM 0.26, which drops the rest
             self._router.bind(self.source.replay_endpoint)
             self._tasks.add(asyncio.create_task(self._serve_replays()))
 

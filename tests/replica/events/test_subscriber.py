@@ -189,3 +189,13 @@ async def test_a_long_replay_lets_the_loop_run_and_shows_nothing_half_done(monke
             assert len(seen) > 1000
             assert counts.batches == 2000
             await view.holds(*range(2000))
+
+
+async def test_a_replay_longer_than_the_engines_send_queue_comes_whole():
+    async with EventEngine() as engine:
+        for number in range(6000):
+            engine.send({**stored(number), "padding": bytes(4000)}, lost=True)
+        async with following(engine.source) as (view, counts):
+            await eventually_async(lambda: view.fed)
+            assert (len(view.keys), view.complete) == (6000, True)
+            assert (counts.batches, counts.gaps, view.loads) == (6000, 0, 1)
