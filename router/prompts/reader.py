@@ -11,7 +11,7 @@ from router.prompts.bodies.members import edit
 from router.prompts.bodies.opening import open_body
 from router.prompts.call import Call, Salting
 from router.prompts.files import ModelSpec, TemplateOptions
-from router.prompts.helper.parent import Helper
+from router.prompts.helper.parent import Helper, Wait
 from router.prompts.helper.wire import Describe, Read
 from router.prompts.models import ByName, Caches, Model
 from router.prompts.pace import Pace, TooHeavyError
@@ -51,11 +51,6 @@ class PromptReader:
         self._by_source: dict[tuple[str, int | None], Model] = {}
         self._models: ByName[Model] = ByName()
         self._specs: ByName[ModelSpec] = ByName()
-
-    @property
-    def helper_cpu_secs(self) -> float:
-        """What the helper process has used, which the router's own CPU time leaves out."""
-        return self._helper.cpu_secs
 
     async def load(self, names: Sequence[str], source: str, max_model_len: int | None = None) -> str | None:
         """Takes a hub name, a folder or a tokenizer.json. Returns why chats cannot be exact, if so."""
@@ -107,7 +102,9 @@ class PromptReader:
             known = {name: headers[name] for name in HEADERS if name in headers}
             secs = max(self._deadline, _LEAST_HELPER_SECS)
             job = Read(api, known, salting, self._max_body_bytes, self._cache_bytes, secs)
-            call = await self._helper.read(job, body, self._specs, deadline)
+            call = await self._helper.read(
+                job, body, self._specs, Wait(deadline - self._deadline, self._deadline)
+            )
         if call.fallback is not None:
             self.fallbacks[call.fallback] += 1
         return call

@@ -13,6 +13,7 @@ from router.prompts.pace import Pace
 _MOST_PARTS, _MOST_PARTS_ON_LOOP = 1024, 32
 _MOST_HEADER_BYTES = 2048
 _MOST_JSON_ON_LOOP = 1 << 14
+_ODD_PARAMETER = (TypeError, ValueError)  # what `email` raises for `a*=x; a*0=y`, or for some charsets
 
 
 class Form(NamedTuple):
@@ -24,7 +25,10 @@ class Form(NamedTuple):
 def read_form(data: bytes, content_type: bytes, pace: Pace) -> Form | None:
     header = Message()
     header["content-type"] = content_type.decode("latin-1")
-    boundary = header.get_boundary()
+    try:
+        boundary = header.get_boundary()
+    except _ODD_PARAMETER:
+        raise UnsafeBodyError(400, "The form's boundary cannot be read.") from None
     if not boundary:
         return None
     delimiter = b"\r\n--" + boundary.encode("latin-1", "replace")
@@ -36,7 +40,8 @@ def read_form(data: bytes, content_type: bytes, pace: Pace) -> Form | None:
     for index, part in enumerate(parts):
         head, gap, value = part.partition(b"\r\n\r\n")
         headers = BytesHeaderParser().parsebytes(head[:_MOST_HEADER_BYTES].partition(b"\r\n")[2])
-        values[str(headers.get_param("name", header="content-disposition"))] = value
+        with suppress(*_ODD_PARAMETER):
+            values[str(headers.get_param("name", header="content-disposition"))] = value
         # vLLM reads `vllm_xargs` as JSON. Every field is checked, since a name can be spelled in many ways.
         if value.lstrip().startswith(b"{"):
             pace.limit(len(value), _MOST_JSON_ON_LOOP)

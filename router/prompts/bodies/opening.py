@@ -72,6 +72,8 @@ def open_body(
     except RecursionError:
         # An engine with a deeper stack would read it, unsafe options and all.
         raise UnsafeBodyError(400, "The request body is nested too deeply.") from None
+    except ValueError:  # an edit reads more strictly than the decoder, which skips what it does not need
+        raise UnsafeBodyError(400, "The request body is not valid JSON.") from None
     return Opened(fields, None if data is original else Splice(0, data), faithful)
 
 

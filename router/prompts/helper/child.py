@@ -7,7 +7,6 @@ import signal
 import sys
 from contextlib import suppress
 from dataclasses import replace
-from time import process_time
 from typing import IO
 
 from router.prompts.bodies.opening import open_body
@@ -86,8 +85,10 @@ class _Helper:
         keep, tail = opened.splice or (None, b"")
         self._reply(as_text, keep, tail)
         if has_tokens and job.secs:
+            known = len(self._models)
             if spec is not None and id(spec) not in self._models:
                 self._models[id(spec)] = Model(spec, caches)
+            send(self._replies, len(self._models) > known)
             _alarm(job.secs)
             await add_tokens(call, opened, self._models.get(id(spec)), caches, pace)
             _alarm(OPEN_SECS)
@@ -95,4 +96,4 @@ class _Helper:
         return None
 
     def _reply(self, call: Call, keep: int | None = None, tail: bytes = b"") -> None:
-        send(self._replies, (replace(call, tokens=b""), keep, process_time()), [call.tokens], [tail])
+        send(self._replies, (replace(call, tokens=b""), keep), [call.tokens], [tail])

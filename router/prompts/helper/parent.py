@@ -8,8 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from math import inf
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from router.prompts.bodies.opening import Splice
 from router.prompts.call import Call, UnsafeBodyError
@@ -26,6 +27,13 @@ _QUIET = {
 _MOST_WAIT_SECS = 2 * OPEN_SECS
 
 
+class Wait(NamedTuple):
+    """A request's wait for its tokens."""
+
+    since: float
+    secs: float
+
+
 class _Process:
     def __init__(self) -> None:
         # In a session of its own, so that Ctrl-C lets the router drain. Its errors could quote a prompt.
@@ -39,7 +47,6 @@ class _Process:
             pipesize=1 << 18,
         )
         self.specs: ByName[ModelSpec] | None = None
-        self.cpu_secs = 0.0
 
     def send(self, message: Any, *blobs: list[bytes]) -> None:
         assert self._popen.stdin is not None
@@ -62,27 +69,29 @@ class Helper:
     """Starts its process when first needed, and again after that has ended."""
 
     def __init__(self) -> None:
-        self.cpu_secs = 0.0
         self._thread = ThreadPoolExecutor(1, "kvroute-helper")
         self._process: _Process | None = None
         self._closed = False
+        self._built_at = -inf
 
     async def describe(self, job: Describe) -> ModelSpec | str:
         return await asyncio.wrap_future(self._thread.submit(self._describe, job))
 
-    async def read(self, job: Read, body: list[bytes], specs: ByName[ModelSpec], deadline: float) -> Call:
-        """Waits for the edits and the text however late they are, and for the tokens until `deadline`."""
+    async def read(self, job: Read, body: list[bytes], specs: ByName[ModelSpec], wait: Wait) -> Call:
+        """Waits for the edits and the text however late they are, and for the tokens as `wait` says."""
         opened: Future[Call] = Future()
         try:
-            whole = self._thread.submit(self._read, job, body, specs, deadline, opened)
-            call = await asyncio.wait_for(asyncio.wrap_future(opened), _MOST_WAIT_SECS)
+            whole = self._thread.submit(self._read, job, body, specs, wait, opened)
+            async with asyncio.timeout(_MOST_WAIT_SECS):
+                call = await asyncio.wrap_future(opened)
         except (OSError, EOFError, RuntimeError) as error:
             if isinstance(error, TimeoutError):
                 self._kill()
             raise UnsafeBodyError(503, "The router could not check the request body. Try again.") from None
         if call.fallback == PENDING:
             with suppress(TimeoutError):
-                return await asyncio.wait_for(asyncio.wrap_future(whole), deadline - monotonic()) or call
+                async with asyncio.timeout(self._secs_left(wait)):
+                    return await asyncio.wrap_future(whole) or call
         return call
 
     def close(self) -> None:
@@ -91,6 +100,10 @@ class Helper:
             self._kill()
             self._thread.submit(self._discard)
             self._thread.shutdown(wait=False)
+
+    def _secs_left(self, wait: Wait) -> float:
+        """The wait begins anew once a tokenizer is built, or each process's first prompt would be late."""
+        return max(wait.since, self._built_at) + wait.secs - monotonic()
 
     def _kill(self) -> None:
         if (process := self._process) is not None:
@@ -124,11 +137,11 @@ class Helper:
         return answer
 
     def _read(
-        self, job: Read, body: list[bytes], specs: ByName[ModelSpec], deadline: float, opened: Future[Call]
+        self, job: Read, body: list[bytes], specs: ByName[ModelSpec], wait: Wait, opened: Future[Call]
     ) -> Call | None:
         if not opened.set_running_or_notify_cancel():
             return None
-        if monotonic() > deadline:  # nobody would wait for the tokens, and others are waiting for us
+        if self._secs_left(wait) < 0:  # nobody would wait for the tokens, and others are waiting for us
             job = job._replace(secs=0)
         try:
             try:
@@ -141,10 +154,14 @@ class Helper:
                 self._discard()
             opened.set_exception(error)
             return None
-        opened.set_result(copy(call))
-        if call.fallback != PENDING or not job.secs:
-            return None
         try:
+            try:
+                if call.fallback != PENDING or not job.secs:
+                    return None
+                if self._running().receive()[0]:
+                    self._built_at = monotonic()
+            finally:
+                opened.set_result(copy(call))
             exact = self._answer([])
         except (OSError, EOFError):
             self._discard()
@@ -162,13 +179,10 @@ class Helper:
         return self._answer(body)
 
     def _answer(self, body: list[bytes]) -> Call:
-        process = self._running()
-        answer, blobs = process.receive()
+        answer, blobs = self._running().receive()
         if isinstance(answer, UnsafeBodyError):
             raise answer
-        call, keep, cpu_secs = answer
-        self.cpu_secs += cpu_secs - process.cpu_secs
-        process.cpu_secs = cpu_secs
+        call, keep = answer
         tokens, tail = blobs
         edited = keep is not None
         sent = Splice(keep, tail).apply(body) if edited else body

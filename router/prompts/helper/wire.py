@@ -22,7 +22,10 @@ class Describe(NamedTuple):
 
 
 class Read(NamedTuple):
-    """Answered with a refusal, or a Call that has the text. If its fallback is PENDING, another follows."""
+    """Answered with a refusal, or a Call that has the text.
+
+    If its fallback is PENDING, two answers follow: whether a tokenizer had to be built, and the final Call.
+    """
 
     api: Api
     headers: dict[bytes, bytes]
@@ -30,10 +33,10 @@ class Read(NamedTuple):
     max_body_bytes: int
     cache_bytes: int
     secs: float
-    """For making the tokens. With 0 they are not made, and no second answer comes."""
+    """For making the tokens. With 0 they are not made, and no more answers come."""
 
 
-PENDING = "deadline"  # as it will stand if the second answer never comes
+PENDING = "deadline"  # as it will stand if the final answer never comes
 
 
 def send(pipe: IO[bytes], message: Any, *blobs: Sequence[bytes]) -> None:

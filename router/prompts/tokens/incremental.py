@@ -97,4 +97,5 @@ class Incremental:
             return self._encoder.encode(text, False) if text else b""
         pace.limit(len(text), 32 * self._encoder.most_chars_on_loop)  # a thread cannot be stopped
         work = asyncio.get_running_loop().run_in_executor(self._threads, self._encoder.encode, text, False)
-        return await asyncio.wait_for(work, pace.deadline - monotonic())
+        async with asyncio.timeout(pace.deadline - monotonic()):
+            return await work

@@ -187,3 +187,29 @@ async def test_tenants_cannot_name_each_others_cached_media(reader, key):
     assert a == again
     assert len({a[0]["uuid"], b[0]["uuid"], plain[0]["uuid"]}) == 3
     assert a[1] == plain[1] == json.loads(call)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b'{"\xff":1,"messages":[]}',
+        b'{"model":"m","messages":[{"role":"user","content":[{"uuid":"a","text":"\xff"}]}]}',
+        b'{"model":"m","messages":[{"role":"user","content":[{"uuid":%s}]}]}' % (b"1" * 5000),
+    ],
+    ids=["key", "text", "number"],
+)
+async def test_json_that_only_the_decoder_accepts_cannot_be_salted(body):
+    with pytest.raises(UnsafeBodyError, match="not valid JSON"):
+        await read(PromptReader(), CHAT, body, salting=Salting(b"k", "g"))
+
+
+async def test_odd_parameters_in_a_form():
+    path, body = (
+        "/v1/audio/transcriptions",
+        b"--a\r\nContent-Disposition: x; name*=a; name*0=b\r\n\r\nx\r\n--a--",
+    )
+    call = await read(PromptReader(), path, body, {b"content-type": b"multipart/form-data; boundary=a"})
+    assert b"".join(call.body) == body
+    for boundary in (b"boundary*=a; boundary*0=b", b"boundary*=idna''%ff"):
+        with pytest.raises(UnsafeBodyError, match="boundary"):
+            await read(PromptReader(), path, body, {b"content-type": b"multipart/form-data; " + boundary})

@@ -1,5 +1,6 @@
 """Loading, and the work that leaves the router's process."""
 
+import asyncio
 import gzip
 import json
 import subprocess
@@ -9,8 +10,10 @@ from random import Random
 import psutil
 import pytest
 
+from router.prompts import pace
 from router.prompts import reader as readers
 from router.prompts.call import Salting, UnsafeBodyError
+from router.prompts.helper import parent
 from router.prompts.reader import PromptReader
 from tests.support.prompts import (
     AGENT,
@@ -76,11 +79,11 @@ async def test_the_helper_reads_as_the_loop_does_and_is_replaced_if_it_dies(monk
         body = list(turns(path, lambda: babble(random, 50)))[-1]
         cases.append((path, {"model": "m", **body}, {b"x-session-id": b"s"}, Salting(b"k", "g")))
     on_loop = [await read(reader, *case) for case in cases]
-    assert reader.helper_cpu_secs == 0
+    assert reader._helper._process is None
 
     monkeypatch.setattr(readers, "MOST_BYTES_ON_LOOP", 0)
     assert [await read(reader, *case) for case in cases] == on_loop
-    assert reader.helper_cpu_secs > 0
+    assert reader._helper._process is not None
     with pytest.raises(UnsafeBodyError, match="not a JSON object"):
         await read(reader, CHAT, b"[]", salting=Salting(b"k", "g"))
     helper_of(reader).kill()
@@ -114,6 +117,24 @@ async def test_a_late_body_still_gets_its_edits_and_text():
         call = await read(reader, CHAT, saying("word " * 500_000), salting=Salting(b"k", "g"))
         assert (call.fallback, call.tokens[:12]) == ("deadline", b"\n<user>\nword")
         assert json.loads(b"".join(call.body)) == {**saying("word " * 500_000), "cache_salt": call.salt}
+    reader.close()
+
+
+async def test_starting_the_helper_does_not_count_against_the_deadline(monkeypatch):
+    clock = [0.0]
+    for module in (pace, parent):
+        monkeypatch.setattr(module, "monotonic", lambda: clock[0])
+    start = parent._Process.__init__
+
+    def start_slowly(process):
+        clock[0] += 500
+        start(process)
+
+    monkeypatch.setattr(parent._Process, "__init__", start_slowly)
+    monkeypatch.setattr(readers, "MOST_BYTES_ON_LOOP", 0)
+    reader = await reader_with(spec_with(AGENT), deadline=120)
+    calls = await asyncio.gather(*(read(reader, CHAT, saying(text)) for text in ("first", "queued")))
+    assert [call.fallback for call in calls] == [None, None]
     reader.close()
 
 
