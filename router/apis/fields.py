@@ -24,6 +24,8 @@ class Fields(msgspec.Struct, gc=False):
     has_tokens: ClassVar[bool] = False
     """Whether we can tell the engine's own tokens. If not, the prompt is matched as text."""
     is_chat: ClassVar[bool] = False
+    turns: ClassVar[str | None] = None
+    """The field that lists a chat's messages."""
 
     model: str | None = None
     stream: bool | None = None
@@ -74,6 +76,7 @@ class ChatFields(Fields, gc=False):
 
     has_tokens = True
     is_chat = True
+    turns = "messages"
 
     tools: Raw = NULL
     chat_template_kwargs: Raw = NULL

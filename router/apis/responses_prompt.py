@@ -32,6 +32,8 @@ class _Item(NamedTuple):
 
 
 class ResponsesFields(ChatFields, gc=False):
+    turns = "input"
+
     input: str | list[Raw] | None = None
     instructions: Raw = NULL
     max_output_tokens: int | None = None

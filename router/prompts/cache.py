@@ -32,6 +32,10 @@ class Cache(Generic[E]):
         self._entries: OrderedDict[Hashable, E] = OrderedDict()
         self.get = self._entries.get
 
+    def discard(self, key: Hashable) -> None:
+        if (entry := self._entries.pop(key, None)) is not None:
+            self.bytes -= entry.weight
+
     def put(self, key: Hashable, entry: E, size: int) -> None:
         entries = self._entries
         entry.weight = size + ENTRY_BYTES

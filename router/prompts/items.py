@@ -25,6 +25,12 @@ _decode_ids = msgspec.json.Decoder(list[int]).decode
 _decode_list = msgspec.json.Decoder(list[Raw]).decode
 
 
+class Run(bytes):
+    """Several JSON values with their commas, in a list where the others are `Raw`."""
+
+    __slots__ = ()
+
+
 class Items:
     __slots__ = ("_cache", "_pace", "_seed", "style")
 
@@ -34,7 +40,7 @@ class Items:
         self._seed = seed
         self._pace = pace
 
-    async def each(self, raws: Sequence[Raw], convert: Convert) -> list[Any]:
+    async def each(self, raws: Sequence[Raw | Run], convert: Convert) -> list[Any]:
         """The results of all `raws`, in one list."""
         self._pace.limit(len(raws), MOST_ITEMS_ON_LOOP)
         seed = abs(hash((self._seed, self.style, convert)))
@@ -46,10 +52,16 @@ class Items:
             if entry is None:
                 if self._pace.due():
                     await self._pace.pause()
-                entry = self._learn(key, bytes(raw), convert)
+                if isinstance(raw, Run):
+                    entry = Value(await self.each(_decode_list(b"[%s]" % raw), convert))
+                    self._cache.put(key, entry, _weight(raw, raw.count(b",")))
+                else:
+                    entry = self._learn(key, bytes(raw), convert)
             else:
                 entry.used = True
             results += entry.value
+            if type(raw) is Run:
+                self._pace.limit(len(results), MOST_ITEMS_ON_LOOP)
         return results
 
     def derive(self, make: Callable[..., Any], *parts: Any) -> Any:
@@ -89,7 +101,7 @@ class Items:
             if not self.style.text:
                 raise
             entry = Value([json_text(_without_markers(value))])
-        self._cache.put(key, entry, 2 * len(data) + _BYTES_PER_VALUE * values)
+        self._cache.put(key, entry, _weight(data, values))
         return entry
 
     async def _ids(self, data: bytes) -> bytes:
@@ -113,6 +125,10 @@ class Items:
                 entry.used = True
             parts.append(entry.value)
         return b"".join(parts)
+
+
+def _weight(data: bytes, values: int) -> int:
+    return 2 * len(data) + _BYTES_PER_VALUE * values
 
 
 def _without_markers(value: Any) -> Any:

@@ -91,7 +91,9 @@ class PromptReader:
         deadline = pace.deadline
         try:
             pace.limit(sum(map(len, body)), MOST_BYTES_ON_LOOP)
-            opened = open_body(api, b"".join(body), headers, salting, self._max_body_bytes, pace)
+            opened = open_body(
+                api, b"".join(body), headers, salting, self._max_body_bytes, self._caches.items, pace
+            )
             call = begin_call(opened, body, headers)
             model = self._models.get(call.model)
             if salting is not None:

@@ -11,10 +11,11 @@ from msgspec import UNSET
 
 from router.apis.base import Api
 from router.apis.fields import Fields
-from router.prompts.bodies import compression, unsafe
+from router.prompts.bodies import compression, runs, unsafe
 from router.prompts.bodies.forms import read_form
 from router.prompts.bodies.media_ids import salt_media_ids
 from router.prompts.bodies.members import edit, join, scan
+from router.prompts.cache import Cache, Value
 from router.prompts.call import Salting, UnsafeBodyError
 from router.prompts.pace import Pace
 
@@ -49,7 +50,13 @@ class Opened(NamedTuple):
 
 
 def open_body(
-    api: Api, data: bytes, headers: Mapping[bytes, bytes], salting: Salting | None, max_bytes: int, pace: Pace
+    api: Api,
+    data: bytes,
+    headers: Mapping[bytes, bytes],
+    salting: Salting | None,
+    max_bytes: int,
+    cache: Cache[Value],
+    pace: Pace,
 ) -> Opened:
     original = data
     if encoding := headers.get(b"content-encoding"):
@@ -63,7 +70,7 @@ def open_body(
             )
         else:
             try:
-                fields = api.decode(data)
+                fields = runs.decode(api, data, cache, salting.group if salting else None)
             except (msgspec.DecodeError, ValueError):
                 pace.limit(len(data), _MOST_SCANNED_ON_LOOP)
                 fields, data, faithful = _open_odd_json(api, data, salting is not None)

@@ -68,7 +68,9 @@ class _Helper:
         caches = self._caches = self._caches or Caches(job.cache_bytes)
         pace = Pace(None)
         try:
-            opened = open_body(job.api, data, job.headers, job.salting, job.max_body_bytes, pace)
+            opened = open_body(
+                job.api, data, job.headers, job.salting, job.max_body_bytes, caches.items, pace
+            )
             call = begin_call(opened._replace(splice=None), [], job.headers)
             spec = self._specs.get(call.model)
             if job.salting is not None:

@@ -1,0 +1,103 @@
+"""Decodes a long chat without scanning the messages that an earlier body had too.
+
+A run is the bytes of some whole messages and the commas between them. The runs that a body's list seems to
+start with, byte for byte, are swapped for one secret string before decoding. If that string comes out as the
+list's first item, then the runs stood exactly there, and they are valid since they were decoded before.
+If anything else comes out, the body is decoded whole.
+"""
+
+import re
+import secrets
+from contextlib import suppress
+
+import msgspec
+from msgspec import Raw
+from xxhash import xxh3_64_intdigest
+
+from router.apis.base import Api
+from router.apis.fields import Fields
+from router.prompts.cache import Cache, Value
+from router.prompts.items import MOST_ITEMS_ON_LOOP, Run
+
+RUN_BYTES = 1 << 15
+"""The least that a run holds."""
+
+_SAMPLE_BYTES = 512
+_MOST_GUESSES = 8
+_STAND_IN = Raw(b'"%s"' % secrets.token_hex(16).encode())
+_SEED = secrets.randbits(60)
+_OPENING = re.compile(rb"[ \t\n\r]*:[ \t\n\r]*\[[ \t\n\r]*").match
+_COMMA = re.compile(rb"[ \t\n\r]*,[ \t\n\r]*").match
+
+
+def decode(api: Api, data: bytes, cache: Cache[Value], group: str | None) -> Fields:
+    """As `api.decode`, except that a `Run` may stand for several messages. Each `group` has its own."""
+    name = api.fields.turns
+    if name is None or len(data) < 2 * RUN_BYTES or (start := _list_start(data, name)) < 0:
+        return api.decode(data)
+    seed = abs(hash((_SEED, group)))
+    runs: list[Run] = []
+    at = end = start
+    while (entry := cache.get(_key(data, at, seed))) and data.startswith(entry.value, at):
+        entry.used = True
+        runs.append(entry.value)
+        at = end = at + len(entry.value)
+        if not (comma := _COMMA(data, end)):
+            break
+        at = comma.end()
+
+    fields = _decode_around(api, name, data, start, end) if runs else None
+    if fields is None:
+        fields, runs, at = api.decode(data), [], start
+    rest = getattr(fields, name)
+    if isinstance(rest, list) and len(rest) <= MOST_ITEMS_ON_LOOP and not fields.cache_salt:
+        # Only from its second turn on, so that a prompt that never returns costs no copy.
+        if runs or cache.get(seen := (*_key(data, start, seed), "seen")):
+            _learn(data, at, rest, cache, seed)
+        else:
+            cache.put(seen, Value(None), 0)
+    if runs:
+        setattr(fields, name, runs + rest)
+    return fields
+
+
+def _list_start(data: bytes, name: str) -> int:
+    """A guess at where the first message begins, or -1."""
+    key, at = b'"%s"' % name.encode(), -1
+    for _ in range(_MOST_GUESSES):
+        if (at := data.find(key, at + 1)) < 0:
+            break
+        if opening := _OPENING(data, at + len(key)):
+            return opening.end()
+    return -1
+
+
+def _key(data: bytes, at: int, seed: int) -> tuple[int]:
+    """Of the run that may begin at `at`. A tuple, unlike the cache's other keys."""
+    return (xxh3_64_intdigest(data[at + RUN_BYTES - _SAMPLE_BYTES : at + RUN_BYTES], seed),)
+
+
+def _decode_around(api: Api, name: str, data: bytes, start: int, end: int) -> Fields | None:
+    view = memoryview(data)
+    with suppress(msgspec.DecodeError, ValueError):
+        fields = api.decode(b"".join((view[:start], _STAND_IN, view[end:])))
+        if (turns := getattr(fields, name)) and turns[0] == _STAND_IN:
+            del turns[0]
+            return fields
+    return None
+
+
+def _learn(data: bytes, start: int, turns: list[Raw], cache: Cache[Value], seed: int) -> None:
+    """Cuts runs from `turns`, if they do stand at `start`. The last one is left out: it often changes."""
+    if sum(map(len, turns[:-1])) < RUN_BYTES:
+        return
+    at = start
+    for turn in turns[:-1]:
+        end = at + len(turn)
+        if not (data.startswith(turn, at) and (comma := _COMMA(data, end))):
+            return
+        at = comma.end()
+        if end - start >= RUN_BYTES:
+            cache.discard(key := _key(data, start, seed))
+            cache.put(key, Value(Run(memoryview(data)[start:end])), end - start)
+            start = at
