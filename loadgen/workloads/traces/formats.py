@@ -8,7 +8,8 @@ import msgspec
 
 from loadgen.workloads.traces import claude_code, mooncake, ragpulse, texts
 from loadgen.workloads.traces.base import Settings, Trace
-from loadgen.workloads.traces.rows import Row, read_rows, unpacked
+from loadgen.workloads.traces.packing import Bundle, is_archive, unpacked
+from loadgen.workloads.traces.rows import Row, read_rows, rows_in
 from replica.command.errors import UsageError
 
 # Any one of a format's fields is enough, so that a row that lacks another is told which.
@@ -22,18 +23,17 @@ _FORMATS: list[tuple[set[str], Callable[[Row, Iterator[Row], Settings], Trace]]]
 
 
 def read_trace(path: Path, settings: Settings) -> Trace:
-    if path.is_dir():
-        return ragpulse.read_folder(path)
-    rows = _rows(path)
+    bundle = None
     try:
-        first = next(rows)
-    except _Archive:
-        return ragpulse.read_archive(path)
-    except StopIteration:
-        raise UsageError(f"{path} holds no requests") from None
+        first = next(rows := _file_rows(path), None)
+    except _ManyFiles:
+        bundle = Bundle(path)
+        first = next(rows := rows_in(bundle, _trace_in(bundle)), None)
+    if first is None:
+        raise UsageError(f"{path} holds no requests")
     fields = first.decode(dict[str, msgspec.Raw])
     if bytes(fields.get("hash_ids", b"")).startswith(b"{"):
-        return ragpulse.read_beside(path, chain([first], rows))
+        return ragpulse.read(chain([first], rows), bundle or Bundle(path.parent))
     for marks, read in _FORMATS:
         if not marks.isdisjoint(fields):
             return read(first, chain([first], rows), settings)
@@ -43,12 +43,25 @@ def read_trace(path: Path, settings: Settings) -> Trace:
     )
 
 
-class _Archive(Exception):
+class _ManyFiles(Exception):
     pass
 
 
-def _rows(path: Path) -> Iterator[Row]:
+def _file_rows(path: Path) -> Iterator[Row]:
+    if path.is_dir():
+        raise _ManyFiles
     with unpacked(path) as stream:
-        if stream.peek(512)[257:263] in (b"ustar\0", b"ustar ") and b"\0" in stream.peek(512)[:257]:
-            raise _Archive
+        if is_archive(stream):
+            raise _ManyFiles
         yield from read_rows(str(path), stream)
+
+
+def _trace_in(bundle: Bundle) -> str:
+    names = bundle.names
+    if found := bundle.find(ragpulse.TRACE) or (names[0] if len(names) == 1 else None):
+        return found
+    if not names:
+        raise UsageError(f"{bundle.path} holds no files")
+    raise UsageError(
+        f"{bundle.path} holds {len(names):,} files, such as {names[0]}; give --trace one of them"
+    )

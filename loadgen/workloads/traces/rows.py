@@ -1,30 +1,18 @@
 """Streams the JSON objects of a file, one per line or in one list, and says where a bad one is."""
 
-import bz2
-import gzip
 import io
 import json
-import lzma
 import re
-import tarfile
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import IO, NamedTuple, TypeVar
 
 import msgspec
 
+from loadgen.workloads.traces.packing import Bundle, reading
 from replica.command.errors import UsageError
 
 T = TypeVar("T")
 
-_COMPRESSED: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"\xfd7zXZ": lzma.open,
-    b"BZh": bz2.open,
-}
-_UNREAD = {b"\x28\xb5\x2f\xfd": "zstd", b"PK\x03\x04": "zip"}
 _LONGEST_ROW = 1 << 28
 _CHUNK = 1 << 16
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
@@ -55,25 +43,9 @@ class Row(NamedTuple):
         return f", at or after the field {fields[-1].decode()}" if fields else ""
 
 
-@contextmanager
-def reading(name: object) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, EOFError, lzma.LZMAError, zlib.error, tarfile.TarError) as error:
-        raise UsageError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{name} is not UTF-8 text; save it as UTF-8") from None
-
-
-@contextmanager
-def unpacked(path: Path) -> Iterator[io.BufferedReader]:
-    """Opened once and never rewound, so that a pipe will do."""
-    with reading(path), path.open("rb") as file:
-        start = file.peek(8)
-        if kind := next((kind for magic, kind in _UNREAD.items() if start.startswith(magic)), None):
-            raise UsageError(f"{path} is a {kind} file; unpack it, or use gzip, xz or bzip2")
-        opener = next((opener for magic, opener in _COMPRESSED.items() if start.startswith(magic)), None)
-        yield io.BufferedReader(opener(file), _CHUNK) if opener else file
+def rows_in(bundle: Bundle, name: str) -> Iterator[Row]:
+    with bundle.open(name) as stream:
+        yield from read_rows(bundle.place(name), stream)
 
 
 def read_rows(name: str, stream: IO[bytes]) -> Iterator[Row]:

@@ -1,14 +1,17 @@
 import bz2
 import gzip
+import io
 import json
 import lzma
 import tarfile
 import tracemalloc
+import zipfile
 from itertools import islice
 
 import pytest
 
 from loadgen.workloads.options import WorkloadOptions, open_traffic
+from loadgen.workloads.traces.packing import zstd
 from replica.command.errors import UsageError
 from tests.support.traffic import facts, ideal_hit_rate, ideal_hits, jsonl, mooncake_row, played
 
@@ -18,6 +21,26 @@ ROWS = [
     mooncake_row(8000, 1536, [1, 7, 9]),
 ]
 CLEAN = jsonl(ROWS)
+
+
+def zipped(files):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def tarred(name, content):
+    member = tarfile.TarInfo(name)
+    member.size = len(content)
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        archive.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def locked(archive):
+    flags = archive.index(b"PK\x01\x02") + 8
+    return archive[:flags] + b"\x01" + archive[flags + 1 :]
 
 
 @pytest.fixture
@@ -70,8 +93,12 @@ def as_strings(row):
         gzip.compress(CLEAN.encode()),
         lzma.compress(CLEAN.encode()),
         bz2.compress(CLEAN.encode()),
+        zstd.compress(CLEAN[:50].encode()) + zstd.compress(CLEAN[50:].encode()),
+        zipped({"day/": "", "day/a.jsonl": CLEAN, "__MACOSX/day/._a.jsonl": "x", "day/.DS_Store": "x"}),
+        zipped({"a.jsonl.gz": gzip.compress(CLEAN.encode())}),
+        zstd.compress(tarred("a.jsonl", CLEAN.encode())),
     ],
-    ids=range(13),
+    ids=range(17),
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(save, content):
     assert facts(played(trace=save(content))) == facts(played(trace=save(CLEAN, "clean")))
@@ -108,9 +135,15 @@ def test_a_bad_row_names_the_file_the_line_and_the_field(save, row, message):
         ('{"a": 1}', "not a known trace format"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (gzip.compress(CLEAN.encode())[:-12], "cannot read"),
-        (b"\x28\xb5\x2f\xfd....", "zstd"),
+        (zstd.compress(CLEAN.encode())[:-12], "cannot read"),
+        (b"\x28\xb5\x2f\xfd" + b"\xff" * 20, "cannot read"),
+        (zipped({"a": CLEAN})[:-12], "cannot read"),
+        (zipped({"a": CLEAN, "b": CLEAN}), "holds 2 files, such as a; give --trace one"),
+        (zipped({"a": CLEAN[:-9]}), "trace:a, line 3"),
+        (locked(zipped({"a": CLEAN})), "trace:a; unpack it first"),
+        (jsonl([mooncake_row(0, 9, {})]), "has no 1_sys_prompt.jsonl, which a RAGPulse trace needs"),
     ],
-    ids=range(9),
+    ids=range(15),
 )
 def test_a_bad_file_names_the_cause(save, content, message):
     with pytest.raises(UsageError, match=message):
@@ -181,7 +214,7 @@ def test_sessions_are_read_no_further_than_needed_unless_ahead(save):
         open_traffic(WorkloadOptions(trace=path), read_ahead=True)
 
 
-def test_ragpulse_as_a_folder_a_file_or_a_tar(save, tmp_path):
+def test_ragpulse_as_a_folder_a_file_or_an_archive(save, tmp_path):
     (tmp_path / "rag").mkdir()
     kinds = "sys_prompt", "passages", "history", "user_input", "web_search"
     for number, kind in enumerate(kinds, 1):
@@ -192,7 +225,8 @@ def test_ragpulse_as_a_folder_a_file_or_a_tar(save, tmp_path):
     trace = save(jsonl([late, early]), "rag/0_trace.jsonl")
     with tarfile.open(tmp_path / "packed", "w:xz", preset=0) as archive:
         archive.add(trace.parent, "rag")
-    for path in (trace, trace.parent, tmp_path / "packed"):
+    as_zip = save(zipped({file.name: file.read_bytes() for file in trace.parent.iterdir()}))
+    for path in (trace, trace.parent, tmp_path / "packed", as_zip):
         requests = played(trace=path)
         assert [(r.time, r.prompt_tokens) for r in requests] == [(0, 610), (2, 708)]
         assert ideal_hits(requests) == [0, 300]
