@@ -41,6 +41,7 @@ async def send(
     session: aiohttp.ClientSession,
     url: str,
     call: Call,
+    headers: dict[str, str],
     result: Result,
     now: Callable[[], float],
     timeout: float,
@@ -50,7 +51,7 @@ async def send(
     try:
         async with (
             asyncio.timeout(timeout),
-            session.post(url + call.path, data=call.body, allow_redirects=False) as response,
+            session.post(url + call.path, data=call.body, headers=headers, allow_redirects=False) as response,
         ):
             result.replica = response.headers.get("x-kvroute-replica")
             with suppress(ValueError):

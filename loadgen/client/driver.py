@@ -9,6 +9,7 @@ import aiohttp
 import numpy as np
 
 from loadgen.client.connection import TOO_LONG, send
+from loadgen.client.identity import Identities
 from loadgen.client.probe import Server
 from loadgen.client.prompts import PromptWriter
 from loadgen.report.runs import ClientLoad
@@ -27,7 +28,12 @@ _PAUSE_AFTER_ERROR_SECS = 0.05
 
 class Driver:
     def __init__(
-        self, session: aiohttp.ClientSession, server: Server, writer: PromptWriter, timeout: float
+        self,
+        session: aiohttp.ClientSession,
+        server: Server,
+        writer: PromptWriter,
+        identities: Identities,
+        timeout: float,
     ) -> None:
         self.results: list[Result] = []
         """Of the requests that have ended. It stays valid if `play` is cancelled."""
@@ -35,6 +41,7 @@ class Driver:
         self._session = session
         self._server = server
         self._writer = writer
+        self._identities = identities
         self._timeout = timeout
         self._ideal = IdealCache()
         self._lags: deque[float] = deque(maxlen=_TICKS_KEPT)
@@ -99,8 +106,10 @@ class Driver:
             result.error, result.ended = TOO_LONG, self.now()
         else:
             result.ideal_cached_tokens = self._ideal.admit(request)
-            call = self._writer.call(request, server.dialect)
-            retry_after = await send(self._session, server.url, call, result, self.now, self._timeout)
+            call, headers = self._writer.call(request, server.dialect), self._identities.headers(request)
+            retry_after = await send(
+                self._session, server.url, call, headers, result, self.now, self._timeout
+            )
         self.results.append(result)
         return result, retry_after
 

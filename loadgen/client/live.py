@@ -13,6 +13,7 @@ from rich.progress import Progress
 
 from loadgen.client.connection import OUT_OF_SOCKETS, TOO_LONG, open_session
 from loadgen.client.driver import Driver
+from loadgen.client.identity import Identities
 from loadgen.client.options import ClientOptions
 from loadgen.client.probe import Server, is_emulated, probe
 from loadgen.client.prompts import PromptWriter
@@ -47,10 +48,11 @@ class LiveTest:
         salt: str | None = None,
         replicas: Sequence[str] = (),
     ) -> Run:
-        async with open_session(self.options.api_key) as session:
+        async with open_session(self.options.usual_key) as session:
             server = await probe(session, url, self.options, self.encode)
-            writer = PromptWriter(salt or secrets.token_hex(8), self.encode)
-            driver = Driver(session, server, writer, self.options.timeout)
+            salt = salt or secrets.token_hex(8)
+            writer, identities = PromptWriter(salt, self.encode), Identities(salt, self.options.tenant_keys)
+            driver = Driver(session, server, writer, identities, self.options.timeout)
             bar = asyncio.create_task(self._show(f"{name} at {load:.3g} {self.traffic.unit}", driver))
             whole = False
             try:

@@ -8,7 +8,7 @@ import aiohttp
 import msgspec
 
 from loadgen.client.options import ClientOptions
-from loadgen.client.prompts import Dialect, PromptWriter
+from loadgen.client.prompts import CHAT, COMPLETIONS, Dialect, PromptWriter
 from loadgen.client.reply import Reply
 from loadgen.workloads.base import Request
 from loadgen.workloads.pieces import Encode, listed
@@ -47,7 +47,9 @@ async def probe(
         models = {model.id: model for model in await _models(session, url)}
         name = options.model or next(iter(models), None)
         if name is None:
-            raise UsageError(f"{url} lists no model at /v1/models; name one with --model")
+            if url.endswith((CHAT, COMPLETIONS)):
+                raise UsageError(f"{url} is one endpoint; did you mean {url.rpartition('/v1/')[0]}?")
+            raise UsageError(f"{url} lists no model at /v1/models; check the URL, or name one with --model")
         model = models.get(name, _Model(name))
         served = frozenset(() if options.model else models)
         dialect = Dialect(name, options.prompts, served, extra=options.extra_body or {})
@@ -73,6 +75,8 @@ async def _ask(
             if response.status == 401:
                 raise UsageError(f"{url} wants a valid key (HTTP 401); give --api-key or set KVROUTE_API_KEY")
             return response, await response.read()
+    except aiohttp.ClientConnectorError as error:
+        raise UsageError(f"cannot reach {url}: {error.strerror or error}") from None
     except (aiohttp.ClientError, OSError) as error:
         raise UsageError(f"cannot reach {url}: {str(error) or 'no answer in time'}") from None
 

@@ -17,16 +17,19 @@ class PlainServer:
     unknown_fields: tuple = ()
     api_key: str | None = None
     first_token_secs: float = 0.0
+    most_at_once: int | None = None
+    in_flight: int = 0
     script: list = field(default_factory=list)
     """What to do with each request after the probes: a status, `hang`, `drop`, or the bytes of a stream."""
     bodies: list = field(default_factory=list)
+    headers: list = field(default_factory=list)
     url: str = ""
 
     @asynccontextmanager
     async def running(self):
         app = web.Application(client_max_size=1 << 26)
         app.router.add_get("/v1/models", self._models)
-        app.router.add_post("/v1/{path:.*completions}", self._complete)
+        app.router.add_post("/v1/{path:.*completions}", self._admit)
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
@@ -41,6 +44,15 @@ class PlainServer:
             raise web.HTTPUnauthorized
         return web.json_response({"data": [{"id": "plain", "max_model_len": self.context}]})
 
+    async def _admit(self, request):
+        if self.in_flight == self.most_at_once:
+            raise web.HTTPServiceUnavailable
+        self.in_flight += 1
+        try:
+            return await self._complete(request)
+        finally:
+            self.in_flight -= 1
+
     async def _complete(self, request):
         body = await request.json()
         if body["model"] != "plain":
@@ -48,6 +60,7 @@ class PlainServer:
         if any(name in body for name in self.unknown_fields):
             raise web.HTTPBadRequest(text="unknown field")
         self.bodies.append(body)
+        self.headers.append(request.headers)
         if self.context and prompt_length(body) > self.context:
             raise web.HTTPBadRequest(text=f"maximum context length is {self.context} tokens")
         probing = len(self.bodies) <= PROBES

@@ -113,12 +113,31 @@ async def test_an_unstreamed_reply_has_no_first_token():
     assert (run.summary.completed, run.summary.ttft_s.p50, run.summary.tokens.decode) == (1, None, 4)
 
 
+async def test_a_session_has_one_id_in_a_run_and_another_in_the_next():
+    requests = [request((1, 20), session=name) for name in ("a\né", "b", "a\né", None)]
+    async with PlainServer().running() as server:
+        for _ in range(2):
+            await play(server.url, requests, users=1)
+    first, other, again, none, *later = (each.get("X-Session-Id") for each in server.headers[PROBES:])
+    assert (first == again != other, none, first in later) == (True, None, False)
+
+
+async def test_each_tenant_sends_its_own_key():
+    requests = [request((1, 20), tenant=name) for name in ("x", "batch", "y", "z", "x", "")]
+    async with PlainServer(api_key="b==").running() as server:
+        await play(server.url, requests, users=1, api_key=None, tenant_keys=["batch=b==", "*=k1", "*=k2"])
+    keys = [each["Authorization"].removeprefix("Bearer ") for each in server.headers[PROBES:]]
+    assert keys == ["k1", "b==", "k2", "k1", "k1", "b=="]
+
+
 async def test_what_stops_a_run_is_named_before_it_starts():
     async with PlainServer(api_key="secret").running() as server:
         with pytest.raises(UsageError, match="give --api-key"):
             await play(server.url, [], api_key=None)
         with pytest.raises(UsageError, match="did you mean plain"):
             await play(server.url, [], api_key="secret", model="plan")
+        with pytest.raises(UsageError, match=f"one endpoint; did you mean {server.url}[?]"):
+            await play(f"{server.url}/v1/chat/completions", [])
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(UsageError, match="cannot reach"):
