@@ -167,8 +167,8 @@ class Experiment:
         """Each run has a new salt, so it finds nothing of its own in replicas that stay up."""
         if contender.url:
             return await self._live.run(contender.name, contender.url, load)
-        options = self._options
-        async with replicas_for(options) as replicas, router_for(contender, replicas, options) as url:
-            # A router need not pass on what its replicas say about themselves.
-            kind = await self._live.kind_of(replicas.urls[0])
-            return await self._live.run(contender.name, url, load, kind, replicas=replicas.urls)
+        async with replicas_for(self._options) as replicas:
+            # A router need not pass on what its replicas say about themselves, nor that one is missing.
+            kind, *_ = [await self._live.kind_of(url) for url in replicas.urls]
+            async with router_for(contender, replicas, self._options) as url:
+                return await self._live.run(contender.name, url, load, kind, replicas=replicas.urls)

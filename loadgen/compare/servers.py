@@ -21,6 +21,7 @@ from replica.launch.ports import reserve
 
 _START_SECS = 120
 _LOG_BYTES = 1 << 18
+_SECRETS = ("KVROUTE_REDIS_PASSWORD", "KVROUTE_SALT_SECRET", "KVROUTE_WORKER_API_KEY")
 _ANNOUNCEMENT = re.compile(r'^\{"model".*\n', re.MULTILINE)
 
 
@@ -45,7 +46,7 @@ async def _running(
             return UsageError(f"{name} {what}\n{printed()[-1500:]}".strip())
 
         try:
-            child = Child(command, os.environ | variables, stdout=log, stderr=log)
+            child = Child(command, _environment() | variables, stdout=log, stderr=log)
         except OSError as error:
             raise UsageError(f"cannot start {name} ({command[0]}): {error.strerror}") from None
         try:
@@ -59,6 +60,11 @@ async def _running(
                 raise failure(f"{child.ending} during its run")
         finally:
             await child.stop()
+
+
+def _environment() -> dict[str, str]:
+    """Without this machine's router settings, which could join a trial router to a fleet in service."""
+    return {k: v for k, v in os.environ.items() if not k.startswith("KVROUTE_") or k in _SECRETS}
 
 
 def _flags(**values: object) -> list[str]:

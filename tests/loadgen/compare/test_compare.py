@@ -11,6 +11,7 @@ from loadgen.compare.command import main
 from loadgen.emulator.fleet import Emulator
 from loadgen.emulator.options import EmulatorOptions
 from replica.command.errors import UsageError
+from tests.support.openai_server import PlainServer
 
 QUICK = "--workload documents --length-scale 0.05 --pause-scale 0 --profile dense-8b --replicas 2"
 PEER = f"{shlex.quote(sys.executable)} -m router serve --port {{port}} --admin-port={{admin_port}}"
@@ -123,3 +124,25 @@ async def test_ctrl_c_keeps_the_results_and_leaves_no_process(tmp_path):
     assert run["completed"] >= 1
     assert children
     assert not [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_a_replica_that_is_down_is_named_before_any_router_starts(tmp_path, free_port):
+    with pytest.raises(UsageError, match=f"cannot reach http://127.0.0.1:{free_port}"):
+        main(f"--worker-urls http://127.0.0.1:{free_port} --out {tmp_path}".split(), "compare")
+
+
+@pytest.mark.integration
+async def test_a_live_search_finds_the_users_that_a_server_can_take(tmp_path):
+    async with PlainServer(first_token_secs=0.3, most_at_once=3).running() as server:
+        flags = "--workload unique --length-scale 0.01 --pause-scale 0 --requests 6 --users 2 --find-knee"
+        report = await compare(tmp_path, flags, "--router", f"small={server.url}")
+    (curve,) = report["curves"]
+    assert [point["load"] for point in curve["points"]] == [2, 3, 4, 5]
+    assert (curve["kind"], curve["knee"]["found"], int(curve["knee"]["load"])) == ("real", True, 3)
+
+
+@pytest.mark.integration
+async def test_our_routers_ignore_the_settings_of_one_in_service(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVROUTE_CONFIG", str(tmp_path / "in-service.yaml"))
+    report = await compare(tmp_path, f"{QUICK} --users 1 --loads 1 --requests 1 --policy random")
+    assert report["runs"][0]["completed"] == 1
