@@ -14,6 +14,9 @@ COMMANDS = {
     "emulate": Command("loadgen.emulator.command", "serve emulated vLLM replicas"),
     "fit": Command("loadgen.engine.fit", "measure a live replica and write its profile"),
     "suite": Command("loadgen.suite.command", "simulate the benchmark suite against other routers' rules"),
+    "resize": Command(
+        "loadgen.sim.resize", "simulate adding and removing a replica, with and without warming"
+    ),
     "bench": Command("loadgen.bench.command", "measure what the router itself costs, beside other routers"),
 }
 
