@@ -66,7 +66,8 @@ class Child:
             if grace_secs:
                 self._process.terminate()
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self.ended(), grace_secs)
+                    async with asyncio.timeout(grace_secs):
+                        await self.ended()
         finally:
             await asyncio.to_thread(self._guard.sweep)
             self._process.poll()

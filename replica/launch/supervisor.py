@@ -142,7 +142,8 @@ class Supervisor:
         last_healthy = time.monotonic()
         while True:
             with suppress(TimeoutError):
-                return await asyncio.wait_for(child.ended(), 1)
+                async with asyncio.timeout(1):
+                    return await child.ended()
             if await self._is_healthy(client):
                 last_healthy = time.monotonic()
             elif time.monotonic() - last_healthy > self.options.hung_timeout_secs:

@@ -24,7 +24,8 @@ class Name(Source):
         denials = 0
         while True:
             try:
-                self.saw(dict.fromkeys(await asyncio.wait_for(self._resolve(), TIMEOUT_SECS)))
+                async with asyncio.timeout(TIMEOUT_SECS):
+                    self.saw(dict.fromkeys(await self._resolve()))
                 denials = 0
             except (OSError, UnicodeError) as error:
                 denied = getattr(error, "errno", None) in (socket.EAI_NONAME, socket.EAI_NODATA)

@@ -60,7 +60,8 @@ class Recording:
     async def _run(self) -> None:
         while self._queue or not self.ended:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._ending.wait(), FLUSH_SECS)
+                async with asyncio.timeout(FLUSH_SECS):
+                    await self._ending.wait()
             if monotonic() >= self._deadline:
                 self.end("its time was up")
             if self._queue:

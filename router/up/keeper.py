@@ -10,7 +10,6 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple
 
 from replica.command.errors import UsageError
@@ -35,11 +34,11 @@ class RouterKeeper:
         self.accepting = asyncio.Event()
         self._sockets = {"--listen-fd": main.fileno(), "--admin-fd": admin.fileno()}
         self._launch, self._reread = launch, reread
-        self._replace = asyncio.Event()
+        self._replacing = False
         self._draining: set[asyncio.Task[None]] = set()
 
     def replace(self) -> None:
-        self._replace.set()
+        self._replacing = True
 
     async def run(self) -> None:
         """When cancelled, it drains every router before it returns."""
@@ -48,10 +47,9 @@ class RouterKeeper:
         try:
             while True:
                 since = time.monotonic()
-                while not (router.ending or self._replace.is_set()):
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(self._replace.wait(), 0.1)
-                if self._replace.is_set():
+                while not (router.ending or self._replacing):
+                    await asyncio.sleep(0.1)
+                if self._replacing:
                     router = await self._upgrade(router)
                 else:
                     router = await self._revive(router, backoff, time.monotonic() - since)
@@ -60,7 +58,7 @@ class RouterKeeper:
             await asyncio.gather(*self._draining)
 
     async def _upgrade(self, old: Child) -> Child:
-        self._replace.clear()
+        self._replacing = False
         log.info("starting a new router")
         try:
             launch = self._reread()
@@ -103,10 +101,11 @@ class RouterKeeper:
                     pass_fds=list(descriptors.values()),
                 )
             try:
-                await _until_readable(ours)
-                if ready.read(1):
-                    return router
-                raise StartFailed(f"the router {await asyncio.wait_for(router.ended(), 10)} while starting")
+                async with asyncio.timeout(START_SECS):
+                    await _until_readable(ours)
+                    if ready.read(1):
+                        return router
+                    raise StartFailed(f"the router {await router.ended()} while starting")
             except BaseException as error:
                 await router.stop()
                 if isinstance(error, TimeoutError):
@@ -118,6 +117,6 @@ async def _until_readable(descriptor: int) -> None:
     loop, readable = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(descriptor, readable.set)
     try:
-        await asyncio.wait_for(readable.wait(), START_SECS)
+        await readable.wait()
     finally:
         loop.remove_reader(descriptor)

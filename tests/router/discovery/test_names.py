@@ -53,3 +53,16 @@ async def after(monkeypatch, *answers):
 )
 async def test_follows_the_name_and_keeps_its_addresses_through_an_outage(monkeypatch, answers, hosts, up):
     assert await after(monkeypatch, *answers) == (hosts, up)
+
+
+async def test_it_stops_when_cancelled_just_as_an_answer_comes(monkeypatch):
+    async def resolve(*arguments, **options):
+        loop.call_soon(running.cancel)
+        return [(0, 0, 0, "", ("127.0.0.2", 8000))]
+
+    loop = asyncio.get_running_loop()
+    monkeypatch.setattr(names, "POLL_SECS", 60)
+    monkeypatch.setattr(loop, "getaddrinfo", resolve)
+    running = asyncio.create_task(names.Name("http://vllm:8000", Recorder()).run())
+    await asyncio.wait([running], timeout=30)
+    assert running.cancelled()
