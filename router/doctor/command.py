@@ -4,7 +4,6 @@ import asyncio
 import logging
 from typing import ClassVar
 
-import httpx
 import msgspec
 from pydantic import Field
 
@@ -14,14 +13,23 @@ from replica.command.options import Options, parse
 from replica.command.urls import ServerUrl
 from router.compat import translate
 from router.doctor.findings import Report
+from router.insight.asking import NoRouterError, ask
 from router.settings import Settings
 
-CONNECT_SECS = 5.0
 MOST_SECS = 900.0
 _NAMING_FLAGS = ("--worker-urls", "--config", "--service-discovery")
 
 
-class _Own(Options, title="doctor"):
+class _Own(Options, title=None):
+    """Check a fleet end to end, and name the fix for each fault. Exits with 1 on a fault.
+
+    With no flags it asks the router on this machine, with KVROUTE_ADMIN_KEY or --admin-key. It also
+    takes every flag of `kvroute serve`: given --worker-urls, --service-discovery or --config, it checks those
+    replicas itself.
+    """
+
+    other_names: ClassVar = {"as_json": ("--json",)}
+
     admin_url: ServerUrl | None = Field(
         None, description="ask the router with this admin port (default: --admin-host and --admin-port)"
     )
@@ -31,11 +39,7 @@ class _Own(Options, title="doctor"):
 
 
 class DoctorSettings(Settings, _Own):
-    """Check a fleet end to end, and name the fix for each fault. With no flags it asks the router on this
-    machine. Given a router's own flags or --config, it checks those replicas itself. Exits with 1 on a fault.
-    """
-
-    other_names: ClassVar = Settings.other_names | {"as_json": ("--json",)}
+    other_names: ClassVar = Settings.other_names | _Own.other_names
 
     @property
     def names_replicas(self) -> bool:
@@ -48,6 +52,8 @@ class DoctorSettings(Settings, _Own):
 
 
 def main(argv: list[str], prog: str) -> int:
+    if {"-h", "--help"} & set(argv):  # the router's flags would bury these few
+        parse(_Own, ["--help"], prog)
     settings = parse(DoctorSettings, translate(argv)[0], prog)
     may_go_alone = settings.names_replicas and settings.admin_url is None
     # In a router's container its variables name the replicas too, and there the router knows more.
@@ -65,35 +71,21 @@ def main(argv: list[str], prog: str) -> int:
 
 
 def _ask_router(settings: DoctorSettings, *, must_answer: bool) -> Report | None:
-    url, key = settings.router_url, settings.admin_key
+    key = settings.admin_key.get_secret_value() if settings.admin_key else None
+    query = {"timeout_secs": settings.timeout_secs}
     try:
-        reply = httpx.post(
-            f"{url}/doctor",
-            params={"timeout_secs": settings.timeout_secs},
-            headers={"authorization": f"Bearer {key.get_secret_value()}"} if key else {},
-            timeout=httpx.Timeout(MOST_SECS, connect=CONNECT_SECS),
-            trust_env=False,
-        )
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        if not must_answer and isinstance(error, httpx.ConnectError):
-            return None
-        raise UsageError(
-            f"no router answers at {url} ({str(error) or 'timed out'}); "
-            "name its admin port with --admin-url, or the replicas with --worker-urls"
-        ) from None
-    if reply.status_code == 401:
-        raise UsageError(f"the router at {url} wants its admin key: set KVROUTE_ADMIN_KEY or --admin-key")
-    try:
-        if reply.is_success:
-            return msgspec.json.decode(reply.content, type=Report)
-        raise UsageError(f"the router at {url} says: {reply.json()['error']['message']}")
-    except (ValueError, LookupError, TypeError, msgspec.DecodeError):
-        raise UsageError(f"{url} is not a router's admin port, which is 29000 by default") from None
+        return ask(settings.router_url, "/doctor", Report, key=key, secs=MOST_SECS, query=query)
+    except NoRouterError as error:
+        if must_answer:
+            raise UsageError(f"{error}, or --worker-urls the replicas") from None
+        return None
 
 
 def _examine_alone(settings: DoctorSettings) -> Report:
     from router.doctor.alone import examine
+    from router.tenants.directory import Directory
 
+    Directory(settings)  # a tenants file that would stop the router stops the check too
     if "log_level" in settings.model_fields_set:
         start_logging(settings)
     else:  # the report says all that the router's parts would log

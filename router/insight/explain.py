@@ -12,6 +12,7 @@ from replica.command.errors import UsageError
 from replica.command.options import Options, parse
 from replica.command.urls import ServerUrl
 from router.insight import layout
+from router.insight.asking import NoRouterError, ask, not_an_admin_port
 
 DEFAULT_URL = "http://127.0.0.1:29000"
 ASK_SECS = 30.0
@@ -46,14 +47,10 @@ class Saved(NamedTuple):
     path: str | None
 
 
-class NoRouterError(UsageError):
-    pass
-
-
 def main(argv: list[str], prog: str) -> int:
     options = parse(ExplainOptions, argv, prog)
     url = options.admin_url or (options.admin_port and f"http://127.0.0.1:{options.admin_port}") or None
-    if options.chat_template and not options.tokenizer:
+    if options.chat_template and options.tokenizer in (None, "none"):
         raise UsageError("--chat-template needs --tokenizer")
     if options.tokenizer and not options.file2:
         raise UsageError("--tokenizer is for comparing two bodies; only a router knows where one would go")
@@ -118,36 +115,12 @@ _PROMPT_FIELDS = ("messages", "prompt", "input", "text", "token_ids", "input_ids
 
 
 def _ask(url: str, route: str, body: bytes, path: str | None, options: ExplainOptions) -> dict[str, Any]:
-    import httpx
-
     key = options.admin_key.get_secret_value() if options.admin_key else os.environ.get("KVROUTE_ADMIN_KEY")
-    if key and not ((key := key.strip()).isascii() and key.isprintable()):
-        raise UsageError("the admin key is one line of printable ASCII")
-    try:
-        reply = httpx.post(
-            url + route,
-            content=body,
-            params={name: value for name, value in (("path", path), ("tenant", options.tenant)) if value},
-            headers={"content-type": "application/json"}
-            | ({"authorization": f"Bearer {key}"} if key else {}),
-            timeout=ASK_SECS,
-            trust_env=url.startswith("https:"),
-            verify=url.startswith("https:"),  # loading the certificates is most of this command's time
-        )
-    except httpx.ConnectError:
-        raise NoRouterError(f"no router answers at {url}; --admin-url names its admin port") from None
-    except httpx.HTTPError as error:
-        raise UsageError(f"{url} gave no answer ({type(error).__name__})") from None
-    if reply.status_code == 401:
-        raise UsageError(f"{url} wants its admin key: give --admin-key or set KVROUTE_ADMIN_KEY")
-    try:
-        answer = reply.json()
-        if reply.is_error:
-            raise UsageError(layout.printable(answer["error"]["message"]))
-        answer["exact_tokens"]
-    except (ValueError, KeyError, TypeError):
-        raise UsageError(f"{url} is not a router's admin port (it answered {reply.status_code})") from None
-    return dict(answer)
+    query = {"path": path, "tenant": options.tenant}
+    answer = ask(url, route, dict[str, Any], key=key, secs=ASK_SECS, body=body, query=query)
+    if "exact_tokens" not in answer:
+        raise not_an_admin_port(url)
+    return answer
 
 
 async def _compare_here(bodies: list[bytes], path: str | None, options: ExplainOptions) -> dict[str, Any]:

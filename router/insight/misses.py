@@ -8,7 +8,7 @@ from xxhash import xxh3_64_intdigest
 
 from policies.jobs import Booking
 from policies.keys import TokenPrompt
-from policies.misses.ledger import UNAVOIDABLE, Ledger, Look
+from policies.misses.ledger import Ledger, Look
 from policies.misses.report import report
 from policies.misses.sampler import SPACE, Sampler
 from router.fleet.catalog import Catalog
@@ -81,11 +81,6 @@ class Misses:
         for ledger in ledgers.values():
             ledger.settle(monotonic())
         return ledgers
-
-    def totals(self) -> dict[str, tuple[int, int]]:
-        """By model and since the start: prompt tokens, and those that need not have been computed."""
-        counts = {model: ledger.tokens for model, ledger in self.ledgers().items()}
-        return {model: (each.total(), each.total() - each[UNAVOIDABLE]) for model, each in counts.items()}
 
     def report(self, model: str | None = None, window_secs: float = WINDOW_SECS) -> dict[str, Any]:
         pools = [each.pool for name, each in self._catalog.dispatchers.items() if model in (None, name)]

@@ -71,6 +71,19 @@ async def test_with_no_router_it_says_what_to_name(doctor, free_port):
         await doctor("--admin-port", free_port)
 
 
+async def test_a_tenants_file_that_would_stop_the_router_is_named(doctor, free_port, tmp_path):
+    (file := tmp_path / "tenants.yaml").write_text("tenant: {}")
+    with pytest.raises(UsageError, match="did you mean tenants"):
+        await doctor("--worker-urls", f"http://127.0.0.1:{free_port}", "--tenants-file", file)
+
+
+def test_the_help_is_about_the_doctor(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"], "kvroute doctor")
+    text = capsys.readouterr().out
+    assert ("--strict" in text, "--worker-urls" in text, "--queue-size" in text) == (True, True, False)
+
+
 def test_a_fault_of_many_replicas_is_printed_once_and_as_plain_text(capsys):
     findings = [ok("Well.", "r0"), *(fault("[red]m\x1b[2J", "Mend it.", f"r{n}") for n in range(1, 64))]
     show(Report(False, 64, [sum_up("events", findings)]), "here")
