@@ -25,7 +25,9 @@ class Tracing:
 
             self._provider = new_provider(options.otlp_traces_endpoint)
         except ImportError:
-            raise UsageError("tracing needs OpenTelemetry: pip install 'kvroute[otel]'") from None
+            raise UsageError(
+                "tracing needs OpenTelemetry: in a clone of kvroute, pip install '.[otel]'"
+            ) from None
         gateway.new_exchange = partial(TracedExchange, self._provider.get_tracer("kvroute"))
 
     async def close(self) -> None:

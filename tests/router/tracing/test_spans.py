@@ -242,7 +242,7 @@ cli.main()
     ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert (ran.returncode, ran.stderr) == (
         2,
-        "kvroute: tracing needs OpenTelemetry: pip install 'kvroute[otel]'\n",
+        "kvroute: tracing needs OpenTelemetry: in a clone of kvroute, pip install '.[otel]'\n",
     )
 
 
