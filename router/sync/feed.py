@@ -120,11 +120,16 @@ class Feed:
             self._task.cancel()
         self._task = self._subscriber = None
 
+    async def _is_up(self) -> bool:
+        return self.target.available
+
     async def _follow(self, source: EventSource) -> None:
         from replica.events.subscriber import Subscriber
 
         while True:
-            self._subscriber = Subscriber(source, self, self.counts, caught_up=self.caught_up)
+            self._subscriber = Subscriber(
+                source, self, self.counts, is_up=self._is_up, caught_up=self.caught_up
+            )
             try:
                 await self._subscriber.run()
             except Exception:

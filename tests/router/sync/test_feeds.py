@@ -302,3 +302,16 @@ async def test_tls_and_passwords_work_and_are_never_logged(engine, tmp_path, cap
                     assert not feeds.redis_up
                 assert reason in caplog.records[-1].reason
     assert "hunter" not in str([vars(record) for record in caplog.records])
+
+
+async def test_the_router_binds_an_event_port_only_while_its_replica_is_up():
+    async with EventEngine(connects=True, replay=False) as engine, started_feeds() as feeds:
+        target = recording_target(URL)
+        target.available = False
+        feeds.attach(target, engine.source)
+        await feeds.caught_up(target)
+        assert not target.cache.fed
+        target.available = True
+        await engine.subscribed()
+        engine.send(stored(1))
+        await target.cache.holds(1)
