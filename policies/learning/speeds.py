@@ -21,6 +21,7 @@ LEAST_TOKEN_SECS = 2e-6
 PROOFS = 3
 STREAMS_TELL_SECS = 60.0
 FEW_SEQUENCES = 3
+SLOWEST_STEP = 0.06
 TOKENS_PER_STEP, USUAL_DEPTH = 210, 8192
 """A GPU prefills about so many tokens, so deep in a prompt, in the time of one read of the weights."""
 
@@ -51,7 +52,10 @@ class Speeds:
         self.step, self.sequence, self.context = self._decode.weights
         """Seconds of a decode step: for any batch; per sequence; per token of context."""
         by_prefill = TOKENS_PER_STEP * (self.token + self.pair * USUAL_DEPTH)
-        self.empty_step = self._empty or min(self.step, max(by_prefill, 0.6 * self.step))
+        if self._decode.samples or not self._prefill.samples:
+            self.empty_step = self._empty or min(self.step, max(by_prefill, 0.6 * self.step))
+        else:  # no reply has been long enough to time
+            self.empty_step = min(max(by_prefill, 0.6 * self.step), SLOWEST_STEP)
         """`step` again, but steady: a busy engine shows too little of which part of a step is fixed."""
 
     def work(self, target: Target, tokens: int, cached: int) -> float:

@@ -16,13 +16,12 @@ from policies.target import Target
 WORK = 1.0
 WORK_PER_STREAM = 0.5
 """Besides its own time, a second of prefill delays the jobs to come, and each stream on the target."""
-DECODE = 1.0
 COPY = 10.0
 """Computing what another target holds also takes cache for a second copy."""
-PLANT = 1.0
-"""A hybrid model keeps a state where this prompt leaves a known prefix, and later prompts hit that."""
-EVICTION = 1.0
+EVICTION = 5.0
+"""An evicted conversation also evicts another when it returns, and so on."""
 ROOM = 2.0
+"""Prefills stretch the replies that a job must wait out for room."""
 MISS = 2.0
 LOYALTY = 0.1
 ADAPTER = 0.1
@@ -57,11 +56,11 @@ class Costs:
             offer = Offer(target, match, work, speeds.latency + work)
             if host or disk:
                 offer.delay += speeds.fetch(target, host, disk)
-            if shared > cached:
-                offer.affinity = -PLANT * speeds.work(target, shared - cached, cached)
+            if shared > cached:  # a hybrid model will keep a state there, which later prompts hit
+                offer.affinity = -speeds.work(target, shared - cached, cached)
             if job.adapter is not None and job.adapter not in target.active_adapters:
                 offer.affinity += ADAPTER * self._goals.ttft
-            offer.eviction = self._protection.harm(target, length - gpu - pending, now)
+            offer.harm = self._protection.harm(target, length - gpu - pending, now)
             if cached > deepest:
                 warmest, deepest = offer, cached
             offers.append(offer)
@@ -95,13 +94,11 @@ class Costs:
             target, work = offer.target, offer.work
             streams, step = target.sequences, speeds.step_secs(target)
             offer.crowding = work * (WORK + WORK_PER_STREAM * streams)
-            offer.crowding += DECODE * reply * (step + streams * own_step)
+            offer.crowding += reply * (step + streams * own_step)
             short = shortfall(offer, job, reply)
             offer.memory = short and wait_for_room(target, short, ROOM * self._replies.mean * step)
             offer.risk = 0.0
-            offer.cost = (
-                offer.delay + offer.affinity + EVICTION * offer.eviction + offer.crowding + offer.memory
-            )
+            offer.cost = offer.delay + offer.affinity + EVICTION * offer.harm + offer.crowding + offer.memory
             if streams and work > longest:
                 longest = work
         if not goals.pressure and longest < QUICK_TOKENS * goals.tpot:

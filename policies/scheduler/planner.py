@@ -72,7 +72,7 @@ class Planner:
         waited = now - ticket.job.arrived
         if not ticket.late and waited + wait + offer.delay > MARGIN * goals.ttft:
             cost += MISS * goals.ttft
-        if offer.eviction and now < ticket.due and self._is_harmful(offer, waited):
+        if offer.harm and now < ticket.due and self._is_harmful(offer, waited):
             cost += FORBIDDEN
         return cost
 
@@ -92,7 +92,7 @@ class Planner:
         """Why the job cannot take the offer now."""
         goals, job, target = self._goals, ticket.job, offer.target
         pressure, waited = goals.pressure, now - job.arrived
-        if offer.eviction and now < ticket.due and self._is_harmful(offer, waited):
+        if offer.harm and now < ticket.due and self._is_harmful(offer, waited):
             return Obstacle.WORKING_SET
         backlog = max(0.0, target.busy_until - now) + self._claims.get(target, 0.0)
         if backlog > self._lead() and backlog + offer.work > SHORT * goals.ttft:
@@ -146,4 +146,4 @@ class Planner:
         return len(self._contested) >= len(self._fleet.targets)
 
     def _is_harmful(self, offer: Offer, waited: float) -> bool:
-        return self._protection.is_on and waited < self._protection.hold_secs(offer.eviction)
+        return self._protection.is_on and waited < self._protection.hold_secs(offer.harm)

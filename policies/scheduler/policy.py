@@ -6,7 +6,7 @@ from policies.fleet import Fleet
 from policies.index.view import Match
 from policies.jobs import Booking, Decision, Job, Outcome, Reason, Refusal
 from policies.rules.base import Policy
-from policies.scheduler.costs import is_hot
+from policies.scheduler.costs import EVICTION, is_hot
 from policies.scheduler.desk import Desk
 from policies.scheduler.holding import Holding
 from policies.scheduler.memory import needs
@@ -87,7 +87,7 @@ class CacheAware(Policy):
                 "waiting": cost - offer.cost,
                 "prefill": offer.delay,
                 "affinity": offer.affinity,
-                "eviction": offer.eviction,
+                "eviction": EVICTION * offer.harm,
                 "crowding": offer.crowding,
                 "memory": offer.memory,
                 "risk": offer.risk,

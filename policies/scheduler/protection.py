@@ -14,10 +14,11 @@ from policies.target import Target
 CONVERSATIONAL = 0.6
 WORTH_PRICING = 0.4
 """Shares of requests that continue a recent one: to hold jobs, and to count evictions at all."""
-HEADROOM = 0.25
+HEADROOM = 0.35
 """Of the cache, kept for live conversations to grow into."""
 LIVE = 1.5
-HARMLESS = 0.4
+"""A token counts in full as live while its chance of reuse is over two thirds of a fresh one's."""
+HARMLESS = 0.6
 """Of the TTFT target."""
 PATIENCE = 100.0
 """Seconds of waiting for each second of harm beyond that."""

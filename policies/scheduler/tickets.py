@@ -20,7 +20,7 @@ class Offer(Struct, eq=False):
     """From its start to its first token."""
     affinity: float = 0.0
     """For leaving what is held elsewhere; negative for a reason to come here."""
-    eviction: float = 0.0
+    harm: float = 0.0
     """Getting back what it would push out of the cache."""
     crowding: float = 0.0
     """What its prefill and decoding and the other requests there add to each other."""
@@ -29,7 +29,7 @@ class Offer(Struct, eq=False):
     risk: float = 0.0
     """Streams that it would make too slow."""
     cost: float = 0.0
-    """All of these. The wait behind other prefills comes on top."""
+    """All of these, with `harm` weighted. The wait behind other prefills comes on top."""
     in_flight: int | None = None
     """Tokens that it shares with a running request, once that has mattered."""
 
