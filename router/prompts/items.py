@@ -18,6 +18,7 @@ Convert: TypeAlias = Callable[[Any, Style], list[Any]]
 
 MOST_ITEMS_ON_LOOP = 4096
 _MOST_VALUES_ON_LOOP = 20_000
+_MOST_PARTS_ON_LOOP = 512
 _BYTES_PER_VALUE = 64
 _ID_STRETCH_BYTES = 8192
 _decode = msgspec.json.Decoder().decode
@@ -54,7 +55,7 @@ class Items:
                     await self._pace.pause()
                 if isinstance(raw, Run):
                     entry = Value(await self.each(_decode_list(b"[%s]" % raw), convert))
-                    self._cache.put(key, entry, _weight(raw, raw.count(b",")))
+                    self._cache.put(key, entry, _weight(raw, _values(raw)))
                 else:
                     entry = self._learn(key, bytes(raw), convert)
             else:
@@ -89,12 +90,15 @@ class Items:
         ]
 
     def _learn(self, key: int, data: bytes, convert: Convert) -> Value:
-        values = data.count(b",")
+        values = _values(data)
         self._pace.limit(values, _MOST_VALUES_ON_LOOP)
         try:
             value = _decode(data)
         except msgspec.DecodeError:
             value = json.loads(data)  # as vLLM reads it: 1e999, for one
+        if values > _MOST_PARTS_ON_LOOP and isinstance(value, dict):
+            parts = sum(len(inner) for inner in value.values() if isinstance(inner, list))
+            self._pace.limit(parts, _MOST_PARTS_ON_LOOP)
         try:
             entry = Value(convert(value, self.style))
         except Exception:
@@ -125,6 +129,12 @@ class Items:
                 entry.used = True
             parts.append(entry.value)
         return b"".join(parts)
+
+
+def _values(data: bytes) -> int:
+    """About the most that JSON holds. Nesting makes values with no commas, but only counts in a long text."""
+    commas = data.count(b",")
+    return commas if len(data) < _MOST_VALUES_ON_LOOP else max(commas, data.count(b"[") + data.count(b"{"))
 
 
 def _weight(data: bytes, values: int) -> int:

@@ -20,6 +20,7 @@ from router.prompts.call import Salting, UnsafeBodyError
 from router.prompts.pace import Pace
 
 _MOST_SCANNED_ON_LOOP = 1 << 16
+_MOST_SCANNED_MEMBERS, _MOST_EDITED_MEMBERS = 1024, 16_384  # on the loop; each has a colon
 _PIECE_BYTES = 1 << 20
 
 
@@ -73,6 +74,7 @@ def open_body(
                 fields = runs.decode(api, data, cache, salting.group if salting else None)
             except (msgspec.DecodeError, ValueError):
                 pace.limit(len(data), _MOST_SCANNED_ON_LOOP)
+                pace.limit(data.count(b":"), _MOST_SCANNED_MEMBERS)
                 fields, data, faithful = _open_odd_json(api, data, salting is not None)
         if salting is not None and api.salt_fields:
             return Opened(fields, _salt(api, fields, data, original, salting, pace), faithful)
@@ -131,4 +133,5 @@ def _salt(
     # Appending needs a member to follow, and a model's name shows that there is one.
     if had_none and data is original and fields.model is not None and api.salt_fields == ("cache_salt",):
         return Splice(data.rindex(b"}"), b',"cache_salt":"%s"}' % salt.encode())
+    pace.limit(data.count(b":"), _MOST_EDITED_MEMBERS)
     return Splice(0, edit([data], dict.fromkeys(api.salt_fields, salt))[0])

@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 from router.apis.routes import ROUTES
-from router.prompts.call import Salting, UnsafeBodyError
+from router.prompts.call import Call, Salting, UnsafeBodyError
 from router.prompts.files import TemplateOptions, describe
 from router.prompts.reader import PromptReader
 from tests.support.prompts import (
@@ -242,3 +242,22 @@ async def test_fuzz():
                 assert engine_sees["cache_salt"] == call.salt != "s"
     assert reader.fallbacks["render_error"] > 0
     reader.close()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"messages": [{**HI, "junk": [json.loads("[" * 50 + "]" * 50)] * 500}]},
+        {"messages": [{"role": "user", "content": [{"image_url": "a"}] * 1000}]},
+        {"messages": [HI], "cache_salt": "own", **dict.fromkeys(map(str, range(20_000)))},
+        {"messages": [HI], "odd": float("nan"), **dict.fromkeys(map(str, range(2000)))},
+    ],
+    ids=["nesting", "parts", "members to edit", "members to scan"],
+)
+async def test_a_body_of_very_many_values_leaves_the_loop(body, monkeypatch):
+    async def in_the_helper(*_):
+        return Call([], model="helper")
+
+    reader = PromptReader()
+    monkeypatch.setattr(reader._helper, "read", in_the_helper)
+    assert (await read(reader, CHAT, body, salting=Salting(b"k", "g"))).model == "helper"
