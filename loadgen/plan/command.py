@@ -22,6 +22,8 @@ _POLICIES = ("round_robin", "cache_aware")
 _HOST_CACHE = 4.0
 _SECS = 300.0
 _WARMUP = 0.15
+_STEADY_TARGETS = 10
+"""A fleet a tenth too small builds a queue as long as the TTFT target only after this many such targets."""
 
 
 class PlanOptions(TargetOptions, ProfileOptions, WorkloadOptions, title="plan"):
@@ -123,6 +125,12 @@ def _print(answers: list[Answer], test: SimulatedTest, options: PlanOptions, pro
     print(
         f"Good means {setup['Good means']}. Counted: {setup['Counted']}. Add spares for failures and peaks."
     )
+    sent = min(answer.size.summary.requests / (answer.size.summary.offered_rate or 1) for answer in answers)
+    if not traffic.closed and sent < (steady := _STEADY_TARGETS * test.targets.ttft_s):
+        print(
+            f"This sizes a burst of {number(sent)} s. The same rate kept up may need more replicas: "
+            f"give at least {number(steady)} s of traffic."
+        )
     short = [answer.size for answer in answers if not answer.size.enough]
     if any(size.replicas < options.max_replicas for size in short):
         print("Where a fleet is not enough, doubling it had not helped: requests miss even unqueued.")

@@ -53,3 +53,9 @@ def test_targets_that_no_fleet_meets_give_no_number(capsys):
         main(["--requests=10", "--rate=0.1", "--ttft-target=0.001", "--host-cache=0", "--json"], "plan") == 1
     )
     assert [row["replicas"] for row in json.loads(capsys.readouterr().out)] == [None, None]
+
+
+@pytest.mark.parametrize(("rate", "is_burst"), [(20, True), (0.05, False)])
+def test_a_short_burst_is_not_passed_off_as_a_steady_rate(capsys, rate, is_burst):
+    main(["--workload=unique", "--requests=8", f"--rate={rate}", "--host-cache=0"], "plan")
+    assert ("This sizes a burst" in capsys.readouterr().out) == is_burst
