@@ -11,6 +11,7 @@ from replica.command.errors import UsageError
 from replica.command.logs import start_logging
 from replica.command.options import Options, parse
 from replica.command.urls import ServerUrl
+from replica.launch.engine import local_url
 from router.compat import translate
 from router.doctor.findings import Report
 from router.insight.asking import NoRouterError, ask
@@ -47,8 +48,7 @@ class DoctorSettings(Settings, _Own):
 
     @property
     def router_url(self) -> str:
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.admin_host, self.admin_host)
-        return self.admin_url or f"http://{f'[{host}]' if ':' in host else host}:{self.admin_port}"
+        return self.admin_url or local_url(self.admin_host, self.admin_port)
 
 
 def main(argv: list[str], prog: str) -> int:

@@ -291,3 +291,8 @@ def test_swe_agent_steps_are_sorted_by_their_microseconds(save):
 def test_public_traces_have_their_known_hit_rates(shared_data, name, options, count, ideal):
     requests = played(trace=shared_data / "traces" / name, **options)
     assert (len(requests), ideal_hit_rate(requests)) == (count, pytest.approx(ideal, abs=0.002))
+
+
+def test_a_missing_tokenizer_folder_is_not_taken_for_a_hub_name(tmp_path):
+    with pytest.raises(UsageError, match=r"there is no .*absent"):
+        WorkloadOptions(tokenizer=str(tmp_path / "absent")).encode()
