@@ -50,6 +50,7 @@ class Saved(NamedTuple):
 def main(argv: list[str], prog: str) -> int:
     options = parse(ExplainOptions, argv, prog)
     url = options.admin_url or (options.admin_port and f"http://127.0.0.1:{options.admin_port}") or None
+    usual = f"http://127.0.0.1:{port}" if (port := os.environ.get("KVROUTE_ADMIN_PORT")) else DEFAULT_URL
     if options.chat_template and options.tokenizer in (None, "none"):
         raise UsageError("--chat-template needs --tokenizer")
     if options.tokenizer and not options.file2:
@@ -61,14 +62,14 @@ def main(argv: list[str], prog: str) -> int:
     route = pair = None
     if url or not options.tokenizer:
         try:
-            route = _ask(url or DEFAULT_URL, "/explain", bodies[-1], path, options)
+            route = _ask(url or usual, "/explain", bodies[-1], path, options)
         except NoRouterError:
             if url or not options.file2:
                 raise
-            print(f"No router is at {DEFAULT_URL}, so the prompts are compared as text.", file=sys.stderr)
+            print(f"No router is at {usual}, so the prompts are compared as text.", file=sys.stderr)
     if options.file2 and route and not options.tokenizer:
         both = b'{"first":%b,"second":%b}' % tuple(bodies)
-        pair = _ask(url or DEFAULT_URL, "/explain/pair", both, path, options)
+        pair = _ask(url or usual, "/explain/pair", both, path, options)
     elif options.file2:
         import asyncio
 

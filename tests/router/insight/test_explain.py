@@ -108,3 +108,10 @@ def test_files_as_people_save_them(run, encoding):
 def test_a_bad_file_is_named(run, content, problem):
     with pytest.raises(UsageError, match=problem):
         run([content, {"prompt": "a"}])
+
+
+def test_it_finds_the_admin_port_where_the_router_does(run, monkeypatch):
+    monkeypatch.setenv("KVROUTE_ADMIN_PORT", str(port := free_port()))
+    with pytest.raises(UsageError, match=f"no router answers at http://127.0.0.1:{port}"):
+        run([{"prompt": "x"}])
+    assert "They part" in run([{"prompt": "a b c"}, {"prompt": "x b c"}], "--tokenizer", "none")
