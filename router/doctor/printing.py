@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.text import Text
 
 from router.doctor.findings import Check, Finding, Report, Status
+from router.insight.layout import printable
 
 MOST_NAMED = 6
 _STYLES = {Status.FAULT: "bold red", Status.WARNING: "yellow", Status.OK: "green", Status.SKIPPED: "dim"}
@@ -29,22 +30,17 @@ def _lines(check: Check) -> list[Text]:
     lines = []
     for finding in shown:
         label = (f"{finding.status:<8}", _STYLES[finding.status])
-        lines.append(Text.assemble(label, (f"{check.name:<15}", "bold"), _plain(finding.message)))
+        lines.append(Text.assemble(label, (f"{check.name:<15}", "bold"), printable(finding.message)))
         if finding.replicas and (finding.fix or len(shown) > 1):
-            lines.append(Text.assemble((f"{'on':>21}  ", "dim"), _plain(_names(finding))))
+            lines.append(Text.assemble((f"{'on':>21}  ", "dim"), printable(_names(finding))))
         if finding.fix:
-            lines.append(Text.assemble((f"{'fix':>21}  ", "dim"), _plain(finding.fix)))
+            lines.append(Text.assemble((f"{'fix':>21}  ", "dim"), printable(finding.fix)))
     return lines
 
 
 def _names(finding: Finding) -> str:
     more = len(finding.replicas) - MOST_NAMED
     return ", ".join(finding.replicas[:MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
-
-
-def _plain(text: str) -> str:
-    """A model's name comes from a replica, and must not drive the terminal."""
-    return "".join(each if each.isprintable() else " " for each in text)
 
 
 def _count(number: int, noun: str) -> str:

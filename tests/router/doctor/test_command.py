@@ -89,7 +89,7 @@ def test_a_fault_of_many_replicas_is_printed_once_and_as_plain_text(capsys):
     show(Report(False, 64, [sum_up("events", findings)]), "here")
     assert [line.split(None, 1) for line in capsys.readouterr().out.splitlines() if line] == [
         ["64", "replicas, here"],
-        ["fault", "events         [red]m [2J"],
+        ["fault", r"events         [red]m\x1b[2J"],
         ["on", "r1, r2, r3, r4, r5, r6 and 57 more"],
         ["fix", "Mend it."],
         ["1", "fault."],
