@@ -78,7 +78,8 @@ async def replicas_for(options: CompareOptions) -> AsyncIterator[Replicas]:
         yield Replicas(options.worker_urls)
         return
     shared = options.model_dump(include={*ProfileOptions.model_fields, "replicas", "tokenizer", "model"})
-    command = [*PYTHON, "loadgen", "emulate", "--json", *_flags(port=0, **shared)]
+    # vllm-router gets its tokens from the render endpoint, and has no affinity without them.
+    command = [*PYTHON, "loadgen", "emulate", "--json", "--render", *_flags(port=0, **shared)]
 
     async def has_announced(printed: str) -> bool:
         return bool(_ANNOUNCEMENT.search(printed))
