@@ -52,6 +52,12 @@ def _path(path: str) -> str:
     return path
 
 
+def _template(text: str) -> str:
+    if "{" not in text and not Path(text).expanduser().is_file():
+        raise ValueError(f"{text!r} is neither a file nor a template")
+    return text
+
+
 Port = Annotated[int, Field(ge=0, le=65535)]
 Key = Annotated[SecretStr, AfterValidator(_header_text)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)]
@@ -115,7 +121,9 @@ class Tokens(Options, title="tokens"):
         title="[MODEL=]SOURCE",
         description="hub name or folder of the tokenizer, or `none` (default: what the replica names)",
     )
-    chat_template: str | None = Field(None, title="FILE", description="as given to vLLM")
+    chat_template: Annotated[str, AfterValidator(_template)] | None = Field(
+        None, title="FILE", description="as given to vLLM"
+    )
     chat_template_content_format: Literal["auto", "string", "openai"] = Field(
         "auto", description="as given to vLLM"
     )

@@ -36,8 +36,6 @@ Figures = dict[str, float]
 class OverheadOptions(Options):
     """Run kvroute, with its default settings, beside other routers from PyPI. Lower is better throughout."""
 
-    other_names = {"as_json": ("--json",)}  # noqa: RUF012
-
     peers: list[Literal["vllm-router", "smg", "sglang-router"]] = Field(
         ["vllm-router", "smg", "sglang-router"], title="NAME", description=f"default: {', '.join(PEERS)}"
     )

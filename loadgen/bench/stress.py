@@ -28,7 +28,6 @@ Figures = dict[str, float]
 class StressOptions(Options):
     """Time heavy requests, and how much they delay other streams. The replicas are mocks."""
 
-    other_names = {"as_json": ("--json",)}  # noqa: RUF012
     passed_on = "serve_args"
 
     streams: int = Field(10_000, ge=1, title="N", description="open at once, as far as the file limit allows")

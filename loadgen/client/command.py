@@ -30,8 +30,6 @@ class RunOptions(TargetOptions, ClientOptions, WorkloadOptions, title=None):
     )
     kind: Literal["real", "emulated"] | None = Field(None, description="the mark on the results")
 
-    other_names = {"as_json": ("--json",)}  # noqa: RUF012
-
 
 def main(argv: list[str], prog: str) -> int:
     options = parse(RunOptions, argv, prog)

@@ -48,7 +48,6 @@ def _split(given: list[str]) -> list[str]:
 class CompareOptions(TargetOptions, ClientOptions, ProfileOptions, WorkloadOptions, title="comparison"):
     """Run one workload through several policies, each from cold caches. Ctrl-C keeps the results so far."""
 
-    other_names: ClassVar = {"as_json": ("--json",)}
     passed_on: ClassVar = "serve_args"
 
     out: Path = Field(Path("kvroute-report"), title="FOLDER", description="default: kvroute-report")

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import signal
-from typing import ClassVar
 
 import uvloop
 from pydantic import Field
@@ -15,8 +14,6 @@ from replica.command.options import parse
 
 class EmulateOptions(EmulatorOptions):
     """Serve modelled replicas that speak like vLLM, all in this process."""
-
-    other_names: ClassVar = {"as_json": ("--json",)}
 
     port: int = Field(
         default=8100, ge=0, le=65535, description="the first of consecutive ports; 0 takes free ones"

@@ -1,7 +1,7 @@
 """`kvroute-loadgen plan`."""
 
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import Field
 
@@ -28,8 +28,6 @@ _STEADY_TARGETS = 10
 
 class PlanOptions(TargetOptions, ProfileOptions, WorkloadOptions, title="plan"):
     """Simulate fleets to find how many replicas keep 90% of a workload's requests good."""
-
-    other_names: ClassVar = {"as_json": ("--json",)}
 
     max_replicas: int = Field(256, gt=0, le=1024, title="N", description="give up beyond this many")
     headroom: bool = Field(False, description="also find the load up to which each fleet is enough")

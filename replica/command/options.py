@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, ClassVar, Literal, NoReturn, TypeVar, Union, get_args, get_origin
@@ -39,7 +40,8 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    """A field cannot be called `json`, so `as_json` stands for it."""
+    return "--" + name.removeprefix("as_").replace("_", "-")
 
 
 def parse(model: type[OptionsT], argv: Sequence[str], prog: str) -> OptionsT:
@@ -72,7 +74,7 @@ def describe(error: ErrorDetails, model: type[BaseModel], origins: dict[str, str
     if error["type"] == "extra_forbidden":
         return f"{where} is not a setting{suggest(str(error['loc'][-1]), _keys_beside(model, error['loc']))}"
     if error["type"] == "literal_error":
-        choices = re.findall(r"'([^']*)'", error["ctx"]["expected"])
+        choices = re.split(r", | or ", error["ctx"]["expected"].replace("'", ""))
         given = str(error["input"])
         return f"{where}: {given!r} is not one of {', '.join(choices)}{suggest(given, choices)}"
     return f"{where}: {message[0].lower()}{message[1:]}"
@@ -125,9 +127,11 @@ def _from_flags(model: type[Options], argv: list[str], prog: str) -> dict[str, A
         flags = [
             flag(name) for name in model.model_fields if name not in (*model.positional, model.passed_on)
         ]
-        raise UsageError(
-            f"{wrong} is not a flag{suggest(wrong, [*flags, '--config'][: len(flags) + model.configurable])}"
-        )
+        flags += ["--config"] if model.configurable else []
+        if model.passed_on and not get_close_matches(wrong, flags, cutoff=0.8):
+            passed = model.model_fields[model.passed_on].description
+            raise UsageError(f"{wrong} is not one of our flags; after -- go {passed}")
+        raise UsageError(f"{wrong} is not a flag{suggest(wrong, flags)}")
     if unknown:
         raise UsageError(f"unexpected argument {unknown[0]!r}")
     return vars(given) | passed_on
@@ -145,7 +149,7 @@ def _add_fields(parser: argparse.ArgumentParser, model: type[Options]) -> None:
         if title not in sections:
             sections[title] = parser.add_argument_group(title)
         metavar, text = field.title or name.rpartition("_")[2].upper(), _help(field)
-        names = (flag(name), *model.other_names.get(name, ()))
+        names = dict.fromkeys((flag(name), *model.other_names.get(name, ())))
         if name in model.positional:
             count = "*" if _is_list(field) else None if field.is_required() else "?"
             sections[title].add_argument(name, nargs=count, metavar=metavar, help=text)

@@ -1,7 +1,7 @@
 """Where an engine's cache events come from: named by a flag, or asked of the engine."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -61,14 +61,6 @@ def _one_spelling(text: str) -> str:
 
 Endpoint = Annotated[str, AfterValidator(endpoint)]
 SourceFlag = Annotated[str, AfterValidator(_one_spelling)]
-
-
-def for_rank(source: EventSource, rank: int | None) -> EventSource:
-    """A data-parallel rank's source, given rank 0's: engines add the rank to each TCP port."""
-    if not rank:
-        return source
-    replay = source.replay_endpoint and _add_to_port(source.replay_endpoint, rank)
-    return replace(source, endpoint=_add_to_port(source.endpoint, rank), replay_endpoint=replay)
 
 
 def _add_to_port(address: str, rank: int) -> str:

@@ -29,8 +29,6 @@ class _Own(Options, title=None):
     replicas itself.
     """
 
-    other_names: ClassVar = {"as_json": ("--json",)}
-
     admin_url: ServerUrl | None = Field(
         None, description="ask the router with this admin port (default: --admin-host and --admin-port)"
     )

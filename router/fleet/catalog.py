@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from policies.pool import Pool, Tuning
 from router.fleet.models import Served
@@ -14,6 +14,13 @@ from router.tasks import Tasks
 log = logging.getLogger(__name__)
 
 RELOAD_SECS = (30, 120, 600)
+
+
+class _Loading(NamedTuple):
+    source: str
+    names: tuple[str, ...]
+    task: asyncio.Task[None]
+    tried: asyncio.Event
 
 
 class Catalog:
@@ -32,7 +39,7 @@ class Catalog:
         self._sources = {
             model: source for model, _, source in (entry.rpartition("=") for entry in tokenizers)
         }
-        self._loading: dict[str, tuple[tuple[str, ...], asyncio.Task[None], asyncio.Event]] = {}
+        self._loading: dict[str, _Loading] = {}
         self._tasks = Tasks()
 
     def dispatcher(self, model: str) -> Dispatcher:
@@ -60,14 +67,14 @@ class Catalog:
             self.dispatchers.pop(model).poke()
             self.tokenizer_problems.pop(model, None)
             if model in self._loading:
-                self._loading.pop(model)[1].cancel()
+                self._loading.pop(model).task.cancel()
         for model, kind in models.items():
             names = tuple(name for name, found in self._by_name.items() if found.model == model)
             self._want_tokenizer(kind, names)
 
     async def tokenizers_tried(self) -> None:
-        for _, _, tried in list(self._loading.values()):
-            await tried.wait()
+        for loading in list(self._loading.values()):
+            await loading.tried.wait()
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -78,13 +85,14 @@ class Catalog:
         if source is None or source == "none":
             self.tokenizer_problems[model] = "turned off" if source else "the replica does not name its model"
             return
-        if model in self._loading:
-            wanted, task, _ = self._loading[model]
-            if set(names) <= set(wanted):
+        if loading := self._loading.get(model):
+            if loading.source == source and set(names) <= set(loading.names):
                 return
-            task.cancel()
+            loading.task.cancel()
         tried = asyncio.Event()
-        self._loading[model] = names, self._tasks.start(self._load(kind, names, source, tried)), tried
+        self._loading[model] = _Loading(
+            source, names, self._tasks.start(self._load(kind, names, source, tried)), tried
+        )
 
     async def _load(self, kind: Served, names: tuple[str, ...], source: str, tried: asyncio.Event) -> None:
         model, pauses = kind.model, iter(RELOAD_SECS)

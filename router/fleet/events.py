@@ -34,7 +34,7 @@ async def _ask(url: str, key: str | None, tls: ssl.SSLContext | None) -> dict[in
     async with httpx.AsyncClient(headers=headers, verify=verify, trust_env=False) as client:
         try:
             return await discover(client, url)
-        except httpx.TimeoutException:
+        except (httpx.TimeoutException, httpx.ConnectError):
             return None
-        except httpx.HTTPError:
+        except httpx.HTTPError:  # some servers hang up on a path that they do not know
             return {}

@@ -23,7 +23,7 @@ class ExplainOptions(Options):
     """Show where a request would go and each term of the cost. With two, also where their prompts part."""
 
     positional = ("file", "file2")
-    other_names = {"admin_url": ("--url",), "as_json": ("--json",)}  # noqa: RUF012
+    other_names = {"admin_url": ("--url",)}  # noqa: RUF012
 
     file: str = Field(title="FILE", description="a request body in JSON; - reads standard input")
     file2: str | None = Field(None, title="FILE2", description="a request that follows it")

@@ -51,7 +51,8 @@ async def test_memory_is_flat_over_100_000_requests_with_errors_and_aborts():
 
     for replica in replicas:
         replica.script, replica.metrics = mostly_well, SMALL_CACHE
-    with Router(["--tokenizer", "none", "--worker-urls", *(replica.url for replica in replicas)]) as router:
+    flags = ["--tokenizer", "none", "--misses-memory-size", "1MiB"]
+    with Router([*flags, "--worker-urls", *(replica.url for replica in replicas)]) as router:
         process, upstream, results = await started(router), Upstream(router.url, 60), Counter()
 
         async def client(count):

@@ -7,6 +7,7 @@ from replica.command.errors import UsageError
 from replica.command.options import parse
 from replica.command.urls import server_url
 from router.settings import Settings
+from router.up.options import UpOptions
 
 CONFIG = "# ours\nport: 1\nadmin-port: 2\npolicy: random\nworker_urls:\n  - http://a:1\n  - http://b:2/v1/\n"
 
@@ -65,6 +66,7 @@ def test_a_list_of_urls_in_a_variable(monkeypatch, text):
         ("--max-hold-secs nan", "--max-hold-secs"),
         ("--config /no/such.yaml", "cannot read /no/such.yaml"),
         ("--api-key", "--api-key: expected at least one argument"),
+        ("--chat-template no.jinja", "'no.jinja' is neither a file nor a template"),
         ("stray", "unexpected argument 'stray'"),
     ],
 )
@@ -89,6 +91,13 @@ def test_a_wrong_config_key_is_named(tmp_path, text, message):
     with pytest.raises(UsageError) as raised:
         settings("--config", path)
     assert message in str(raised.value)
+
+
+def test_a_flag_meant_for_vllm_is_shown_where_it_goes():
+    with pytest.raises(UsageError, match="after -- go"):
+        parse(UpOptions, ["org/model", "--tensor-parallel-size", "2"], "kvroute up")
+    with pytest.raises(UsageError, match="did you mean --replicas"):
+        parse(UpOptions, ["--replica", "2"], "kvroute up")
 
 
 def test_the_command_prints_one_line_and_no_traceback():

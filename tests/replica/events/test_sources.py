@@ -4,7 +4,7 @@ import tempfile
 import httpx
 import pytest
 
-from replica.events.sources import EventSource, boot_time, discover, for_rank, from_flags, named_source
+from replica.events.sources import EventSource, boot_time, discover, from_flags, named_source
 
 
 def serving(pages):
@@ -83,10 +83,11 @@ async def test_the_boot_time_comes_from_the_metrics():
 
 def test_ranks_follow_on_both_ports():
     source = EventSource("tcp://gpu:5557", "tcp://gpu:6000", "kv")
-    assert for_rank(source, None) == source
-    assert for_rank(source, 2) == EventSource("tcp://gpu:5559", "tcp://gpu:6002", "kv")
+    flags = ("http://gpu:8000", [source.endpoint], [source.replay_endpoint])
+    assert from_flags(*flags, None, "kv") == source
+    assert from_flags(*flags, 2, "kv") == EventSource("tcp://gpu:5559", "tcp://gpu:6002", "kv")
     with pytest.raises(ValueError, match="one endpoint for each rank"):
-        for_rank(EventSource("ipc:///tmp/events"), 1)
+        from_flags("http://gpu:8000", ["ipc:///tmp/events"], [], 1)
 
 
 def test_a_flag_names_each_rank_or_only_the_first():

@@ -4,7 +4,10 @@ import asyncio
 import json
 from urllib.parse import quote
 
+from policies.pool import Tuning
 from router.fleet import monitor
+from router.fleet.catalog import Catalog
+from router.fleet.models import Served
 from tests.support.scripted import ScriptedReplica, answer, chat, rig
 from tests.support.waiting import eventually_async
 
@@ -122,3 +125,17 @@ async def test_one_bad_listing_does_not_cost_a_replica_its_index(monkeypatch):
         r.replicas[0].models = "garbage"
         await asyncio.sleep(0.3)
         assert await expected_hit(r, chat(LONG)) > 0
+
+
+async def test_a_new_model_under_the_same_name_gets_its_own_tokenizer():
+    loaded = []
+
+    class Reader:
+        async def load(self, names, source, max_length):
+            loaded.append(source)
+
+    catalog = Catalog("random", Tuning(), Reader(), [])
+    for root in ("org/old", "org/old", "org/new"):
+        catalog.update([Served(("m",), root=root)])
+        await catalog.tokenizers_tried()
+    assert loaded == ["org/old", "org/new"]

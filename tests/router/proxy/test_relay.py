@@ -97,8 +97,7 @@ async def test_clients_that_leave_close_their_upstream_and_free_every_counter(sc
 
 
 async def test_clients_that_leave_while_held_free_every_counter():
-    async with rig() as r:
-        await r.post(chat("Nothing is held until a reply has been timed.", stream=True))
+    async with rig(1, "--policy", "dynamo_queue") as r:  # it holds by a plain rule
         r.script(stall)
         clients = [await r.connect(request_bytes(chat(f"{n:3} " * 8000, stream=True))) for n in range(100)]
         pool = r.router.catalog.dispatchers["m"].pool
