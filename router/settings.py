@@ -52,8 +52,12 @@ def _path(path: str) -> str:
     return path
 
 
+def is_template(text: str) -> bool:
+    return "{" in text or Path(text).expanduser().is_file()
+
+
 def _template(text: str) -> str:
-    if "{" not in text and not Path(text).expanduser().is_file():
+    if not is_template(text):
         raise ValueError(f"{text!r} is neither a file nor a template")
     return text
 

@@ -13,7 +13,7 @@ from replica.command.options import flag
 from replica.launch.arguments import VllmArguments
 from replica.launch.engine import Engine
 from replica.launch.plan import EngineOptions, Plan
-from router.settings import Port, Settings
+from router.settings import Port, Settings, is_template
 
 
 class UpOptions(Settings, EngineOptions):
@@ -62,8 +62,11 @@ def router_settings(options: UpOptions, plan: Plan, engines: Sequence[Engine]) -
 def _tokens(plan: Plan) -> dict[str, Any]:
     """vLLM's flags that change a prompt's tokens. The router's have the same names."""
     arguments = plan.arguments
+    template = arguments.text("--chat-template")
+    if template and not is_template(template):  # one of vLLM's built-in ones, which we do not have
+        return {"tokenizer": "none"}
     found = {
-        "chat_template": arguments.text("--chat-template"),
+        "chat_template": template,
         "chat_template_content_format": arguments.text("--chat-template-content-format"),
         "default_chat_template_kwargs": arguments.json("--default-chat-template-kwargs"),
         "tokenizer": plan.other_tokenizer

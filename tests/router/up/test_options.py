@@ -67,7 +67,7 @@ def test_vllm_flags_that_change_tokens_reach_the_router():
     _, settings = handed_over(
         *(
             "--",
-            "--chat_template=t.jinja",
+            "--chat_template={{messages}}",
             "--tokenizer",
             "org/other",
             "--served-model-name",
@@ -81,7 +81,7 @@ def test_vllm_flags_that_change_tokens_reach_the_router():
             "false",
         ),
     )
-    assert (settings.chat_template, settings.chat_template_content_format) == ("t.jinja", "string")
+    assert (settings.chat_template, settings.chat_template_content_format) == ("{{messages}}", "string")
     assert settings.tokenizer == ["chat=org/other"]
     assert settings.default_chat_template_kwargs == {"enable_thinking": False}
 
