@@ -21,7 +21,8 @@ def server_url(text: str) -> str:
         raise ValueError(f"{text!r} is not the URL of an HTTP server; did you mean http://{address}?")
     if not re.fullmatch(r"[\w.:%-]+", parts.hostname, re.ASCII) or not re.fullmatch(r"[!-~]*", parts.path):
         raise ValueError(f"{text!r} has characters that a URL cannot")
-    host = "127.0.0.1" if parts.hostname == "localhost" else parts.hostname
+    # Over TLS the name stays, since the certificate has it.
+    host = "127.0.0.1" if (parts.scheme, parts.hostname) == ("http", "localhost") else parts.hostname
     path = parts.path.rstrip("/").removesuffix("/v1")
     return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{port}{path}"
 

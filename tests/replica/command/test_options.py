@@ -110,6 +110,7 @@ def test_the_command_prints_one_line_and_no_traceback():
     [
         ("http://LOCALHOST:8000/v1", "http://127.0.0.1:8000"),
         (" https://a.example/pool/1/ ", "https://a.example:443/pool/1"),
+        ("https://localhost:1", "https://localhost:1"),
         ("http://[::1]:9", "http://[::1]:9"),
     ],
 )
