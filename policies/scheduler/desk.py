@@ -22,6 +22,8 @@ LATE_SLOWER = 5
 class Desk:
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
+        self.priced = 0
+        """Offers priced so far."""
         self.goals, self.replies, self.reuse = Goals(fleet), Replies(), Reuse()
         self.fairness = Fairness(fleet)
         self.protection = Protection(fleet, self.goals, self.reuse)
@@ -92,5 +94,6 @@ class Desk:
 
     def _review(self, ticket: Ticket, risk: Risk, now: float) -> None:
         self.costs.price_loads(ticket, risk, now)
+        self.priced += len(ticket.offers)
         ticket.review_at = now + REVIEW * self.goals.ttft * (LATE_SLOWER if ticket.late else 1)
         ticket.stuck_on = None

@@ -16,6 +16,8 @@ AGEING = 4.0
 """A job ranks as if it had come this many times its engine time later."""
 NAP = 0.5
 """In TTFT targets: how long a job that would harm the working set sleeps between looks."""
+MOST_PRICED = 400
+"""Offers in one round. On a large fleet the rest wait for the next, so that streams are not stalled."""
 LONGEST_START_SECS = 60.0
 """Where waiting slows the demand, a job that is due is sent unless its engine is further behind than this."""
 
@@ -99,8 +101,10 @@ class Holding:
         if (wake_at := planner.opens_at(now)) > now:
             return wake_at
         planner.begin()
-        wake_at, decided = inf, len(decisions)
+        wake_at, decided, priced = inf, len(decisions), self._desk.priced
         for ticket in queue.heads(self._desk.fairness.served, fresh_first=goals.pressure > 0):
+            if self._desk.priced > priced + MOST_PRICED:
+                return now + goals.tpot / 100
             if ticket.late and goals.pressure and planner.is_full():
                 continue
             offer, obstacle = self._consider(ticket, now)
