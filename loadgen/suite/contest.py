@@ -79,7 +79,7 @@ class Contest:
         return Standing(
             case,
             knee,
-            self._our_knee(knee.load, past, double),
+            self._our_knee(knee.load or case.start, past, double),
             self._duel(light, [knee.policy]),
             self._duel(past, self._peers),
             self._duel(double, self.ranked(past, _goodput, self._peers)[:SURVIVORS]) if double else None,
@@ -87,8 +87,9 @@ class Contest:
         )
 
     def loads(self, knee: KneeFigures) -> tuple[float, float, float | None]:
-        """Light, past the knee, and twice the knee."""
+        """Light, past the knee, and twice the knee. Where no peer has one, the case's start stands in."""
         case = self._case
+        knee = replace(knee, load=knee.load or case.start)
         if case.closed:
             return max(1, round(LIGHT * knee.load)), max(1, round(case.past_knee * knee.load)), None
         light, past, double = (float(f"{share * knee.load:.3g}") for share in (LIGHT, case.past_knee, 2))

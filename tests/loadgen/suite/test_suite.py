@@ -6,7 +6,7 @@ import pytest
 from loadgen.results import Result
 from loadgen.suite import command, runs
 from loadgen.suite.cases import HOLD_OUTS, ROWS
-from loadgen.suite.contest import Duel, Figures, KneeFigures, Standing
+from loadgen.suite.contest import Contest, Duel, Figures, KneeFigures, Standing
 from loadgen.suite.verdicts import verdicts
 from replica.command.errors import UsageError
 
@@ -31,6 +31,11 @@ def test_a_missed_claim_names_its_case():
     assert [(v.claim, v.misses) for v in found if not v.holds] == [
         ("Agents with no host tier, goodput: at least 2", {"dense/agents": 1.9})
     ]
+
+
+def test_a_case_where_no_peer_has_a_knee_still_has_loads():
+    case = replace(ROWS[1], start=10)
+    assert Contest(case, None, 1).loads(KneeFigures("peer", 0, 0)) == (7, 12.5, 20)
 
 
 def test_a_users_wait_runs_through_refusals():
