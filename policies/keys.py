@@ -1,6 +1,7 @@
 """Block keys: our own names for prompt prefixes, the same on every router and publisher."""
 
 from array import array
+from collections.abc import Iterator
 from typing import Protocol, TypeAlias
 
 import msgspec
@@ -11,6 +12,7 @@ from policies.index.recent import Recent
 KEY_VERSION = 1
 TOKEN_BYTES = 4
 SPAN_BLOCKS = 128
+STEP_SPANS = 32
 
 Keys: TypeAlias = "array[int]"
 """Unsigned 64-bit keys, one for each whole block. A key stands for its block and all before it."""
@@ -81,6 +83,16 @@ class TokenPrompt:
         self.length = len(tokens) // TOKEN_BYTES
         self.exact_length = exact_length
         self._keys: dict[int | tuple[int, int], Keys] = {}
+
+    def prepare(self, block_size: int) -> Iterator[None]:
+        """Work out `keys` in steps of about a millisecond, so that the caller can do other work between."""
+        keys, step = array("Q"), STEP_SPANS * SPAN_BLOCKS * block_size * TOKEN_BYTES
+        for at in range(0, len(self.tokens), step):
+            keys += _chain_by_spans(
+                keys[-1] if keys else self.root, self.tokens[at : at + step], block_size, 0
+            )
+            yield
+        self._keys[block_size] = keys
 
     def keys(self, block_size: int, lookahead: int = 0) -> Keys:
         cut = (block_size, lookahead) if lookahead else block_size

@@ -1,7 +1,6 @@
 """The `fit` command."""
 
 import asyncio
-import os
 import re
 import sys
 from pathlib import Path
@@ -9,15 +8,16 @@ from pathlib import Path
 import aiohttp
 import msgspec
 import yaml
-from pydantic import Field, field_validator
+from pydantic import Field
 from rich.console import Console
 from rich.progress import track
 
+from loadgen.client.options import ServerOptions
 from loadgen.engine.measure import Stopwatch, decode_sizes, prefill_sizes
 from loadgen.engine.profile import VERSION, Profile, validated
 from loadgen.engine.regression import fit_timing
 from replica.command.errors import UsageError, suggest
-from replica.command.options import Options, parse
+from replica.command.options import parse
 from replica.command.urls import ServerUrl
 from router.fleet.scrape import EngineMetrics, read_metrics
 
@@ -25,18 +25,11 @@ _TIMEOUT = aiohttp.ClientTimeout(total=900, sock_connect=10)
 _SPARSE_STATES_SINCE = (0, 36)
 
 
-class FitOptions(Options):
+class FitOptions(ServerOptions):
     """Measure one idle vLLM replica and write its profile. This fills its cache with made-up prompts."""
 
     url: ServerUrl = Field(description="the replica itself, not a router")
     out: Path | None = Field(default=None, title="FILE", description="where to write it (default: stdout)")
-    model: str | None = Field(default=None, title="NAME", description="default: the first that it lists")
-    api_key: str | None = Field(
-        default_factory=lambda: os.environ.get("KVROUTE_API_KEY"),
-        validate_default=True,
-        repr=False,
-        description="default: $KVROUTE_API_KEY",
-    )
     token_budget: int = Field(
         default=8192, gt=0, title="N", description="its --max-num-batched-tokens, which vLLM does not report"
     )
@@ -44,13 +37,6 @@ class FitOptions(Options):
     longest: int = Field(default=32_768, ge=64, title="TOKENS", description="the longest cold prompt to time")
     batch: int = Field(default=64, gt=1, le=1024, title="N", description="the largest decode batch to time")
     repeats: int = Field(default=2, gt=0, title="N", description="tries of each prompt size")
-
-    @field_validator("api_key")
-    @classmethod
-    def _fits_a_header(cls, key: str | None) -> str | None:
-        if key and not key.strip().isprintable():
-            raise ValueError("a key cannot hold line breaks or control characters")
-        return key and key.strip()
 
 
 class _Model(msgspec.Struct):

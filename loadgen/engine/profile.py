@@ -1,11 +1,12 @@
 """A profile: the cache, limits and speed of one model on one kind of hardware."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     BaseModel,
     ConfigDict,
+    Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -47,7 +48,7 @@ class Timing(_Frozen):
 
 
 class Profile(_Frozen):
-    version: Literal[1]
+    version: Annotated[int, Field(ge=1, le=VERSION)]
     name: str
     about: str = ""
     block_size: PositiveInt

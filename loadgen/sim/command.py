@@ -1,7 +1,6 @@
 """The `simulate` command."""
 
 import json
-from typing import ClassVar
 
 from pydantic import Field, field_validator
 
@@ -20,8 +19,6 @@ from replica.command.options import parse
 
 class SimulateOptions(TargetOptions, ProfileOptions, WorkloadOptions, title="fleet"):
     """Play a workload through routing policies against modelled replicas, in simulated time."""
-
-    other_names: ClassVar = {"as_json": ("--json",)}
 
     replicas: int = Field(default=4, gt=0, le=1024, title="N", description="how many replicas")
     policy: list[str] = Field(

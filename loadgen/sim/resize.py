@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from typing import ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -30,8 +29,6 @@ _COLUMNS = {
 
 class ResizeOptions(ProfileOptions, WorkloadOptions, title="fleet"):
     """Simulate adding the last replica of a fleet and removing one, and compare the p90 TTFT that follows."""
-
-    other_names: ClassVar = {"as_json": ("--json",)}
 
     replicas: int = Field(default=4, ge=2, le=1024, title="N", description="the larger of the two sizes")
     routers: int = Field(default=1, gt=0, le=64, title="N", description="routers that share the traffic")

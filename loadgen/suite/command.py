@@ -3,7 +3,6 @@
 import sys
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import ClassVar
 
 import msgspec
 from pydantic import Field
@@ -23,8 +22,6 @@ class SuiteOptions(Options):
 
     The exit status is 1 if a claim does not hold.
     """
-
-    other_names: ClassVar = {"as_json": ("--json",)}
 
     traces: Path | None = Field(
         default=None, title="FOLDER", description=f"holds {', '.join(TRACES.values())}"

@@ -24,6 +24,7 @@ LINGER_SECS = 5.0
 RETIRE_SECS = 1.0
 SLOWEST_BYTES_PER_SEC = 4096
 SMALL_PIECE = 4096
+LARGE_BODY = 1 << 20
 NO_ROOM = "The router has no room for more request bodies (--max-buffered-size)."
 
 
@@ -262,7 +263,10 @@ class Downstream(asyncio.Protocol):
         self.write_by = inf
         if self._source:
             self._source.resume()
-        if len(self._requests) < 2:
+        self._read_on()
+
+    def _read_on(self) -> None:
+        if len(self._requests) < 2 and not self.blocked:
             self._transport.resume_reading()
 
     # The parser's calls
@@ -317,6 +321,9 @@ class Downstream(asyncio.Protocol):
             request.body[-1] += data  # tiny chunks would cost many times their size
         else:
             request.body.append(data)
+            if request.size > LARGE_BODY:  # the loop would read on for 8 MB before it served anyone else
+                self._transport.pause_reading()
+                server.loop.call_soon(self._read_on)
         self.read_by = min(self.read_by + size / SLOWEST_BYTES_PER_SEC, server.now + server.limits.stall_secs)
 
     def on_message_complete(self) -> None:

@@ -16,7 +16,7 @@ from router.proxy import retries, stored
 from router.proxy.errors import RefusedError, refusal_error
 from router.proxy.faults import Fault
 from router.proxy.headers import CREDENTIALS
-from router.proxy.identify import identify, read
+from router.proxy.identify import LONG_PROMPT_TOKENS, identify, prepare_keys, read
 from router.proxy.relay import Attempt
 from router.proxy.resume import Transcript
 from router.proxy.retries import Failure
@@ -74,6 +74,8 @@ class Exchange:
                 self._count_expanded()
             self.dispatcher, self.job = identify(self.proxy, self.request, call, self.tenant)
             self._admit(self.job)
+            if self.job.prompt.length > LONG_PROMPT_TOKENS:
+                await prepare_keys(self.dispatcher, self.job)
             if self.proxy.resumes:
                 self.transcript = Transcript.of(self.api, call)
             await self._deliver(self.job, call)

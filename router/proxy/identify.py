@@ -1,5 +1,6 @@
 """The first two phases: a body becomes a call, and the call a job for one model's pool."""
 
+import asyncio
 from math import isfinite
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ from router.tenants.tenant import Tenant
 if TYPE_CHECKING:
     from router.proxy.gateway import Gateway
 
+LONG_PROMPT_TOKENS = 200_000
 MAX_HOLD = b"x-kvroute-max-hold-secs"
 SESSION_HEADERS = (b"x-smg-routing-key", b"x-user-id", b"x-tenant-id")
 _PLAIN_ROOTS = {text: root_key(text=text) for text in (False, True)}
@@ -72,6 +74,14 @@ def identify(proxy: "Gateway", request: Request, call: Call, tenant: Tenant) -> 
         if len(others) < len(dispatcher.pool.targets):  # else the engine has the last word on a wrong rank
             job.avoid = others
     return dispatcher, job
+
+
+async def prepare_keys(dispatcher: Dispatcher, job: Job) -> None:
+    """The policy would do this in one go, and every stream would wait for it."""
+    assert isinstance(job.prompt, TokenPrompt)
+    for block_size in {target.cache.block_size for target in dispatcher.pool.targets}:
+        for _ in job.prompt.prepare(block_size):
+            await asyncio.sleep(0)
 
 
 def _max_hold(text: bytes) -> float:

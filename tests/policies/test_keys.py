@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from policies.keys import SPAN_BLOCKS, chain, root_key
+from policies.keys import SPAN_BLOCKS, TokenPrompt, chain, root_key
 from tests.support.index import prompt
 
 
@@ -34,3 +34,11 @@ def test_remembered_spans_give_the_same_keys(block_size, lookahead):
             one = prompt(tokens[:length], salt=salt)
             assert one.keys(block_size, lookahead) == chain(one.root, one.tokens, block_size, lookahead)
         tokens[draw.choice([span, draw.randrange(length)])] += 1
+
+
+@pytest.mark.parametrize("length", [0, 5, 65_536, 150_001])
+def test_keys_made_in_steps_are_the_same(length):
+    tokens = random.Random(length).randbytes(4 * length)
+    stepped = TokenPrompt(tokens, root_key(), length)
+    assert len(list(stepped.prepare(16))) == -(-length // 65_536)
+    assert stepped.keys(16) == chain(root_key(), tokens, 16)
