@@ -16,7 +16,7 @@ from router.admin.workers import Workers
 from router.dashboard.dashboard import Dashboard
 from router.discovery.discovery import Discovery
 from router.doctor.doctor import Doctor
-from router.fleet.catalog import Catalog
+from router.fleet.catalog import WARM_UP_SECS, Catalog
 from router.fleet.membership import Fleet
 from router.http.server import Limits, Server
 from router.insight.insight import Insight
@@ -33,7 +33,6 @@ from router.tracing.tracing import Tracing
 
 log = logging.getLogger(__name__)
 
-WARM_UP_SECS = 20.0
 EARLY_REQUEST_SECS = 5.0
 
 

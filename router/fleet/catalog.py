@@ -3,6 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Iterable
+from math import inf
+from time import monotonic
 from typing import Any, NamedTuple
 
 from policies.pool import Pool, Tuning
@@ -13,6 +15,7 @@ from router.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
+WARM_UP_SECS = 20.0
 RELOAD_SECS = (30, 120, 600)
 
 
@@ -40,6 +43,8 @@ class Catalog:
             model: source for model, _, source in (entry.rpartition("=") for entry in tokenizers)
         }
         self._loading: dict[str, _Loading] = {}
+        self._first_tried: asyncio.Event | None = None
+        self._first_due = -inf
         self._tasks = Tasks()
 
     def dispatcher(self, model: str) -> Dispatcher:
@@ -72,6 +77,13 @@ class Catalog:
             names = tuple(name for name, found in self._by_name.items() if found.model == model)
             self._want_tokenizer(kind, names)
 
+    @property
+    def awaits_first_tokenizer(self) -> bool:
+        """Replicas often come up after the router, and only then do we learn which tokenizer to load."""
+        if self._first_tried and self._first_tried.is_set():
+            return False
+        return monotonic() < self._first_due
+
     async def tokenizers_tried(self) -> None:
         for loading in list(self._loading.values()):
             await loading.tried.wait()
@@ -90,6 +102,8 @@ class Catalog:
                 return
             loading.task.cancel()
         tried = asyncio.Event()
+        if self._first_tried is None:
+            self._first_tried, self._first_due = tried, monotonic() + WARM_UP_SECS
         self._loading[model] = _Loading(
             source, names, self._tasks.start(self._load(kind, names, source, tried)), tried
         )

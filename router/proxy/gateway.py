@@ -78,7 +78,7 @@ class Gateway:
         """Why this router should get no traffic."""
         if self.stopping:
             return "shutting down"
-        if not self.ready.is_set():
+        if not self.ready.is_set() or self.fleet.catalog.awaits_first_tokenizer:
             return "starting"
         return None if any(engine.available for engine in self.fleet.engines) else "no replica is available"
 

@@ -102,6 +102,7 @@ async def _until_routable(admin_url: str, options: UpOptions, urls: set[str]) ->
         while time.monotonic() < deadline:
             with suppress(httpx.HTTPError):
                 workers = (await client.get(f"{admin_url}/workers")).raise_for_status().json()["workers"]
-                if urls <= {worker["url"] for worker in workers if worker["is_healthy"]}:
+                healthy = {worker["url"] for worker in workers if worker["is_healthy"]}
+                if urls <= healthy and (await client.get(f"{admin_url}/readiness")).is_success:
                     return
             await asyncio.sleep(0.1)

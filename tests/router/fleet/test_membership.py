@@ -139,3 +139,18 @@ async def test_a_new_model_under_the_same_name_gets_its_own_tokenizer():
         catalog.update([Served(("m",), root=root)])
         await catalog.tokenizers_tried()
     assert loaded == ["org/old", "org/new"]
+
+
+async def test_a_router_is_not_ready_until_a_late_replicas_tokenizer_has_been_tried():
+    replica, gate = await serving({"id": "m"}), asyncio.Event()
+    replica.health = 503
+    async with rig([replica], *QUICK, "--tokenizer", "slow") as r:
+
+        async def load(*_):
+            await gate.wait()
+
+        r.router.reader.load, replica.health = load, 200
+        await eventually_async(lambda: any(engine.available for engine in r.router.fleet.engines))
+        assert r.router.gateway.unready == "starting"
+        gate.set()
+        await eventually_async(lambda: r.router.gateway.unready is None)
