@@ -35,7 +35,8 @@ class Reuse:
     ) -> tuple[int | None, int | None]:
         """`earlier_turn`, and the prompt's own tail: a key that only its next turn should contain."""
         earlier = self.earlier_turn(keys)
-        last = min((length - LOOSE_TOKENS[0]) // block_size, len(keys))
+        # A chat that opens with a single block has no other to be known by.
+        last = min(max((length - LOOSE_TOKENS[0]) // block_size, 1), len(keys))
         blocks = min(max((length - LOOSE_TOKENS[1]) // block_size, shared // block_size + 1), last)
         return earlier, keys[blocks - 1] if blocks * block_size > shared else earlier
 

@@ -178,3 +178,20 @@ async def test_a_wrong_deadline_header_is_named():
         response = await r.post(headers={"x-kvroute-max-hold-secs": "soon"})
         assert response.status == 400
         assert b"x-kvroute-max-hold-secs" in response.data
+
+
+async def test_chats_that_open_with_one_block_keep_their_replica():
+    async with rig(2) as r:
+        away = r.router.fleet.replicas[r.replicas[1].url]
+        away.draining = True  # so that all begin on one, which then looks as if it had a hot prefix
+        r.router.fleet.suspect(away)
+        chats = [chat(f"{user} {'opens briefly. ' * 7}") for user in range(4)]
+        for body in chats:
+            await r.post(body)
+        r.router.fleet.add(away.url)
+        for body in chats:
+            body["messages"] += [
+                {"role": "assistant", "content": "hi"},
+                {"role": "user", "content": "more " * 20},
+            ]
+            assert (await r.post(body)).headers["x-kvroute-replica"] == r.replicas[0].url
