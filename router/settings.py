@@ -1,6 +1,5 @@
 """The router's settings: flags, `KVROUTE_*` variables and the YAML file all fill this one model."""
 
-import ipaddress
 import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -22,7 +21,7 @@ from pydantic import (
 from replica.command.errors import suggest
 from replica.command.logs import LogOptions
 from replica.command.options import Options
-from replica.command.urls import ServerUrl
+from replica.command.urls import ServerUrl, is_loopback
 from replica.events.sources import SourceFlag
 from replica.store.connection import RedisUrl
 from router.discovery.options import DiscoveryOptions
@@ -211,10 +210,3 @@ class Settings(
     def replica_key(self) -> str | None:
         key = self.worker_api_key or next(iter(self.api_key), None)
         return key.get_secret_value() if key else None
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

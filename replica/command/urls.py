@@ -1,5 +1,6 @@
 """One spelling for each replica's address, since routers and publishers find each other by it."""
 
+import ipaddress
 import re
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -28,3 +29,10 @@ def server_url(text: str) -> str:
 
 
 ServerUrl = Annotated[str, AfterValidator(server_url)]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

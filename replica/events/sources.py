@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, field
-from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 from urllib.parse import urlsplit
@@ -10,7 +9,7 @@ from urllib.parse import urlsplit
 import msgspec
 from pydantic import AfterValidator
 
-from replica.command.urls import server_url
+from replica.command.urls import is_loopback, server_url
 
 if TYPE_CHECKING:
     import httpx
@@ -161,7 +160,7 @@ def _on_host(address: str, url: str, *, loopback_too: bool) -> str:
     if tcp is None:
         return address
     host = "127.0.0.1" if tcp["host"] == "localhost" else tcp["host"]
-    remote_loopback = loopback_too and _is_loopback(host) and not _is_loopback(server)
+    remote_loopback = loopback_too and is_loopback(host.strip("[]")) and not is_loopback(server)
     if host in (*_WILDCARDS, "0.0.0.0") or remote_loopback:
         host = f"[{server}]" if ":" in server else server
     return f"tcp://{host}:{tcp['port']}"
@@ -170,10 +169,3 @@ def _on_host(address: str, url: str, *, loopback_too: bool) -> str:
 def _is_wildcard(address: str) -> bool:
     tcp = _TCP.fullmatch(address)
     return tcp is not None and tcp["host"] in _WILDCARDS
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"

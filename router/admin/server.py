@@ -9,7 +9,8 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from router.settings import Settings, is_loopback
+from replica.command.urls import is_loopback
+from router.settings import Settings
 
 OPEN_PATHS = frozenset({"/metrics", "/health", "/liveness", "/readiness"})
 

@@ -21,7 +21,7 @@ from router.doctor.samples import COMPLETIONS, SAMPLES, Sample
 from router.fleet.engine import Engine
 from router.fleet.events import event_sources
 from router.fleet.membership import Fleet
-from router.http.messages import JSON
+from router.http.messages import JSON, bearer_line
 from router.prompts.reader import PromptReader
 
 EVENT_SECS = 4.0
@@ -196,7 +196,7 @@ class Prober:
     async def _post(self, path: str, body: bytes) -> bytes | None:
         """None if this model does not take such a request."""
         key = self._fleet.settings.replica_key
-        lines = b"authorization: Bearer %b\r\n" % key.encode() if key else b""
+        lines = bearer_line(key)
         lines += (
             JSON + self._engine.rank_line + b"x-request-id: kvroute-doctor-%b\r\n" % token_hex(8).encode()
         )

@@ -13,7 +13,7 @@ from router.fleet.engine import Engine
 from router.fleet.health import Health, Standing
 from router.fleet.models import Served, read_models
 from router.fleet.scrape import Scrape, read_metrics
-from router.http.messages import JSON
+from router.http.messages import JSON, bearer_line
 from router.http.upstream import CONNECT_SECS, Fetched, Upstream
 from router.settings import Settings
 
@@ -44,7 +44,7 @@ class Replica:
         self._probed = asyncio.Event()
         self._settings = settings
         key = settings.replica_key
-        self._auth = b"authorization: Bearer %b\r\n" % key.encode() if key else b""
+        self._auth = bearer_line(key)
 
     async def probe(self) -> bool:
         """Ask whether it is well, and note the answer."""

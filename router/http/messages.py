@@ -53,3 +53,7 @@ def header_lines(headers: Headers, dropped: frozenset[bytes]) -> bytes:
 def is_framed(headers: Headers) -> bool:
     """If not, the reply ends with its connection, and HTTP cannot tell whether it was cut."""
     return b"content-length" in headers or b"transfer-encoding" in headers
+
+
+def bearer_line(key: str | None) -> bytes:
+    return b"authorization: Bearer %b\r\n" % key.encode() if key else b""

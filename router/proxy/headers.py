@@ -4,7 +4,7 @@ import re
 from random import getrandbits
 
 from router.fleet.engine import Engine
-from router.http.messages import HOP_HEADERS, Headers, Reply, header_lines
+from router.http.messages import HOP_HEADERS, Headers, Reply, bearer_line, header_lines
 from router.settings import Settings
 
 _REQUEST_ID = re.compile(rb"[!-~]{1,128}")
@@ -22,7 +22,7 @@ class HeaderRules:
         self._id_headers = [name.lower().encode() for name in settings.request_id_headers]
         self._origins = {origin.rstrip("/").encode() for origin in settings.cors_allowed_origins}
         key = settings.replica_key
-        self._auth = b"authorization: Bearer %b\r\n" % key.encode() if key else b""
+        self._auth = bearer_line(key)
         # We must be able to read the reply, so the replica is not invited to compress it.
         self._kept_from_replica = HOP_HEADERS | {b"accept-encoding", b"x-request-id"}
         if key or settings.tenants_file:
