@@ -22,7 +22,7 @@ ENTRYPOINT ["kvroute"]
 CMD ["up", "--help"]
 
 FROM ${PYTHON_IMAGE} AS base
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir /wheel/*.whl
+RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir "$(echo /wheel/*.whl)[otel]"
 RUN useradd --uid 10001 --user-group --create-home kvroute
 WORKDIR /home/kvroute
 EXPOSE 30000 29000

@@ -126,7 +126,8 @@ redis:
   podLabels: {}
 
 auth:
-  # Whether clients need a key. auto: once an Ingress, an HTTPRoute or the Service's type exposes the router.
+  # Whether clients need a key. auto: once an Ingress, an HTTPRoute or the Service's type exposes the router,
+  # or existing replicas demand one.
   requireKey: auto
   # A Secret whose tenants.yaml lists tenants and their keys. The routers reread it as it changes.
   tenantsSecret: ""

@@ -40,7 +40,9 @@ def _policy(name: str) -> str:
 
 def _header_text(secret: SecretStr) -> SecretStr:
     text = secret.get_secret_value().strip()
-    if not (text and text.isascii() and text.isprintable()):
+    if not text:
+        raise ValueError("it is empty; to ask for no key, leave it out")
+    if not (text.isascii() and text.isprintable()):
         raise ValueError("a key is one line of printable ASCII")
     return SecretStr(text)
 
@@ -89,7 +91,7 @@ class Listening(Options, title="listening"):
 class Replicas(Options, title="replicas"):
     worker_urls: list[ServerUrl] = Field([], title="URL", description="the replicas")
     worker_api_key: Key | None = Field(
-        None, description="key for the replicas (default: the first --api-key)"
+        None, description="key for the replicas, not asked of clients (default: the first --api-key)"
     )
     worker_ca_path: list[FilePath] = Field([], description="trust only these PEM files for https replicas")
     worker_cert_path: FilePath | None = Field(None, description="show them this PEM chain")

@@ -57,6 +57,8 @@ labels:
 {{/* Not empty if clients need a key. */}}
 {{- define "kvroute.needsKey" -}}
 {{- $exposed := or .Values.ingress.enabled .Values.httpRoute.enabled (ne .Values.service.type "ClusterIP") -}}
+{{- /* The routers hold the key of replicas that demand one, and must not open them to everyone. */ -}}
+{{- $exposed = or $exposed .Values.existing.keySecret.name -}}
 {{- $wish := toString .Values.auth.requireKey -}}
 {{- if or .Values.auth.tenantsSecret (eq $wish "true") (and (eq $wish "auto") $exposed) }}yes{{ end -}}
 {{- end }}

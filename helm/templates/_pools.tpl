@@ -30,6 +30,37 @@ kvroute/pool: {{ last . | quote }}
 {{ first $found | default "" }}
 {{- end }}
 
+{{/* The last value that a pool's extraArgs give a flag: (list POOL "--flag"). */}}
+{{- define "kvroute.valueOf" -}}
+{{- $found := "" -}}
+{{- $before := "" -}}
+{{- range (first .).extraArgs -}}
+{{- $word := include "kvroute.text" . | splitn "=" 2 -}}
+{{- if eq $before (last $) }}{{ $found = include "kvroute.text" . }}{{ end -}}
+{{- $before = replace "_" "-" $word._0 -}}
+{{- if and $word._1 (eq $before (last $)) }}{{ $found = $word._1 }}{{ $before = "" }}{{ end -}}
+{{- end -}}
+{{ $found }}
+{{- end }}
+
+{{/* vLLM's flags that change a prompt's tokens, for the routers. Theirs have the same names. */}}
+{{- define "kvroute.tokenArgs" -}}
+{{- $pools := include "kvroute.pools" . | fromYaml -}}
+{{- range $pool := $pools }}
+{{- with include "kvroute.valueOf" (list $pool "--tokenizer") }}
+- {{ printf "--tokenizer=%s=%s" $pool.servedName . | quote }}
+{{- end }}
+{{- end }}
+{{- range $flag := list "--chat-template" "--chat-template-content-format" "--default-chat-template-kwargs" }}
+{{- $values := list }}
+{{- range $pools }}{{ $values = append $values (include "kvroute.valueOf" (list . $flag)) | uniq }}{{ end }}
+{{- /* Each holds for all models. A template's file is in vLLM's container, and not in the routers'. */}}
+{{- if and (eq (len $values) 1) (first $values) (or (ne $flag "--chat-template") (contains "{" (first $values))) }}
+- {{ printf "%s=%s" $flag (first $values) | quote }}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{/*
 A pool's memory, in GiB. vLLM touches its whole offloaded cache at start-up. That lies in /dev/shm,
 which counts toward the container's limit, so both must have room for it beside the engine's own needs.

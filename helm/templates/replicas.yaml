@@ -73,10 +73,16 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           livenessProbe:
-            httpGet: {path: /health, port: http}
-            periodSeconds: 10
-            timeoutSeconds: 10
-            failureThreshold: 12
+            exec:
+              command:
+                - python3
+                - -c
+                - | {{- $.Files.Get "files/alive.py" | trim | nindent 18 }}
+                - "{{ $pool.port }}"
+                - "30"
+            periodSeconds: 30
+            timeoutSeconds: 40
+            failureThreshold: 4
             terminationGracePeriodSeconds: 15
           lifecycle:
             preStop:

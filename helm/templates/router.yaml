@@ -52,6 +52,8 @@ spec:
             - --log-level={{ $router.logLevel }}
             - --shutdown-delay-secs={{ $router.noticeSeconds }}
             - --shutdown-grace-period-secs={{ $router.drainSeconds }}
+            - --record-folder=/tmp
+            {{- with include "kvroute.tokenArgs" . | trim }}{{ . | nindent 12 }}{{ end }}
             {{- if $watched }}
             - --service-discovery
             - --service-discovery-namespace={{ $watched }}

@@ -40,6 +40,7 @@ def application(replica: "Replica") -> web.Application:
             web.get("/v1/models", routes.models),
             web.get("/version", routes.version),
             web.get("/health", routes.health),
+            web.get("/health_generate", routes.health_generate),
             web.get("/load", routes.load),
             web.get("/metrics", routes.metrics),
             web.get("/kv_event_sources", routes.event_sources),
@@ -127,6 +128,12 @@ class _Routes:
 
     async def health(self, _: web.Request) -> web.Response:
         return web.Response(status=200 if self._replica.engine_alive else 503)
+
+    async def health_generate(self, request: web.Request) -> web.Response:
+        """vLLM says this only after a wait."""
+        if self._replica.faults.hang:
+            return json_response({"status": "not_ready", "reason": "probe_timeout"}, 503)
+        return await self.health(request)
 
     async def load(self, _: web.Request) -> web.Response:
         # So says vLLM, unless it was started with load tracking.

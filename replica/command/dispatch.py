@@ -1,5 +1,6 @@
 """Runs one subcommand. Only its own module is imported, so that `--help` is instant."""
 
+import os
 import sys
 from importlib import import_module
 from typing import NamedTuple, NoReturn
@@ -25,9 +26,14 @@ def dispatch(prog: str, about: str, commands: dict[str, Command], argv: list[str
             sys.exit(0)
         if name not in commands:
             raise UsageError(f"{name!r} is not a command{suggest(name, commands)}")
-        sys.exit(import_module(commands[name].module).main(argv[1:], f"{prog} {name}"))
+        status = import_module(commands[name].module).main(argv[1:], f"{prog} {name}")
+        sys.stdout.flush()
+        sys.exit(status)
     except UsageError as error:
         print(f"{prog}: {error}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # `| head` has read enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

@@ -1,5 +1,6 @@
 """Reads the YAML files that operators write."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,12 @@ class _Loader(yaml.SafeLoader):
 
 
 class _TextLoader(_Loader):
-    pass
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> Any:
+        if re.fullmatch(r"\$\{\w+\}", str(node.value)):  # it would be a key that anyone can guess
+            raise yaml.MarkedYAMLError(
+                problem=f"{node.value} is not filled in here; write its value", problem_mark=node.start_mark
+            )
+        return super().construct_scalar(node)
 
 
 for _kind in ("bool", "int", "float", "timestamp"):

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 import msgspec
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from replica.command.options import Options
 
@@ -19,6 +19,11 @@ class LogOptions(Options, title="logs"):
         "info", description="least level"
     )
     log_format: Literal["auto", "json", "text"] = Field("auto", description="auto is text on a terminal")
+
+    @field_validator("log_level", mode="before")
+    @classmethod
+    def _in_any_case(cls, level: object) -> str:
+        return str(level).lower()
 
 
 class _Formatter(logging.Formatter):

@@ -18,6 +18,10 @@ from pydantic_core import ErrorDetails
 from replica.command.errors import UsageError, suggest
 from replica.command.files import read_yaml
 
+_PREFIX = "KVROUTE_"
+_SHARED_VARIABLES = ("worker_url", "worker_urls")
+"""A router and a publisher may have one environment."""
+
 
 class Options(BaseModel):
     """Each field is a flag. Its `description` is the help, and its `title` the placeholder."""
@@ -44,6 +48,10 @@ def flag(name: str) -> str:
     return "--" + name.removeprefix("as_").replace("_", "-")
 
 
+def variable(name: str) -> str:
+    return _PREFIX + name.upper()
+
+
 def parse(model: type[OptionsT], argv: Sequence[str], prog: str) -> OptionsT:
     given = _from_flags(model, list(argv), prog)
     sources = [
@@ -51,9 +59,19 @@ def parse(model: type[OptionsT], argv: Sequence[str], prog: str) -> OptionsT:
         for name, value in given.items()
     ]
     if model.configurable:
-        path = given.get("config") or os.environ.get("KVROUTE_CONFIG")
-        sources = [*(_from_file(model, Path(path)) if path else ()), *_from_environment(model), *sources]
-    values = {name: value for name, value, _ in sources if name != "config"}
+        path = given.get("config") or os.environ.get(variable("config"))
+        sources = [
+            *(_from_file(model, Path(_expanded(path))) if path else ()),
+            *_from_environment(model),
+            *sources,
+        ]
+    values = {
+        name: _expanded(value) if _is_path(model.model_fields[name]) else value
+        for name, value, _ in sources
+        if name != "config"
+    }
+    if model.configurable:
+        _refuse_misspelt_variables(model, values)
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -100,6 +118,22 @@ def _types(annotation: Any, *, deep: bool = False) -> Iterator[Any]:
 
 def _is_list(field: FieldInfo) -> bool:
     return any(get_origin(t) is list for t in _types(field.annotation))
+
+
+def _is_path(field: FieldInfo) -> bool:
+    return Path in _types(field.annotation, deep=True)
+
+
+def _is_keys(field: FieldInfo) -> bool:
+    """An empty value, as `$UNSET` leaves, must not mean that no key is needed."""
+    return _is_list(field) and SecretStr in _types(field.annotation, deep=True)
+
+
+def _expanded(value: Any) -> Any:
+    """No shell has seen the `~` in a file, or after `--flag=`."""
+    if isinstance(value, list):
+        return list(map(_expanded, value))
+    return os.path.expanduser(value) if isinstance(value, str) else value
 
 
 class _Parser(argparse.ArgumentParser):
@@ -157,8 +191,7 @@ def _add_fields(parser: argparse.ArgumentParser, model: type[Options]) -> None:
             action = "store_true" if field.default is False else argparse.BooleanOptionalAction
             sections[title].add_argument(*names, dest=name, action=action, help=text)
         elif _is_list(field):
-            # `--api-key $UNSET` must not mean that no key is needed.
-            count = "+" if SecretStr in _types(field.annotation, deep=True) else "*"
+            count = "+" if _is_keys(field) else "*"
             sections[title].add_argument(
                 *names, dest=name, nargs=count, action="extend", metavar=metavar, help=text
             )
@@ -191,9 +224,23 @@ def _as_list(text: str) -> list[str]:
 
 def _from_environment(model: type[Options]) -> Iterator[tuple[str, Any, str]]:
     for name, field in model.model_fields.items():
-        variable = f"KVROUTE_{name.upper()}"
-        if value := os.environ.get(variable):
-            yield name, _as_list(value) if _is_list(field) else value, variable
+        value = os.environ.get(variable(name))
+        # Kubernetes gives every pod beside a Service named kvroute `KVROUTE_PORT=tcp://ADDRESS:PORT`.
+        if value is None or (name.endswith("port") and value.startswith("tcp://")):
+            continue
+        if value or _is_keys(field):
+            yield name, _as_list(value) if _is_list(field) else value, variable(name)
+
+
+def _refuse_misspelt_variables(model: type[Options], values: dict[str, Any]) -> None:
+    """Other commands have variables too, so only one that is very like a missing setting is wrong."""
+    ours = {*model.model_fields, *_SHARED_VARIABLES}
+    missing = [name.upper() for name in model.model_fields if name not in values]
+    for given in os.environ:
+        name = given.removeprefix(_PREFIX)
+        if name != given and not (name.isupper() and name.lower() in ours):
+            for meant in get_close_matches(name.upper(), missing, n=1, cutoff=0.9):
+                raise UsageError(f"{given} is not a setting; did you mean {variable(meant)}?")
 
 
 def _from_file(model: type[Options], path: Path) -> Iterator[tuple[str, Any, str]]:
@@ -202,6 +249,8 @@ def _from_file(model: type[Options], path: Path) -> Iterator[tuple[str, Any, str
         field = model.model_fields.get(name)
         if field is None:
             raise UsageError(f"{path}: {key} is not a setting{suggest(name, model.model_fields)}")
+        if value is None and _is_keys(field):
+            value = ""
         if isinstance(value, str) and _is_list(field):
             value = _as_list(value)
         if get_origin(field.annotation) is dict:  # it has no model to give its values their types

@@ -1,6 +1,7 @@
 """Reads the user's arguments for vLLM as vLLM will, so that our defaults can give way to them."""
 
 import json
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -48,6 +49,10 @@ class VllmArguments:
 
     def text(self, flag: str) -> str | None:
         return next(iter(self.values(flag)), None)
+
+    def api_keys(self) -> list[str]:
+        """Those that the user has told vLLM to demand."""
+        return self.values("--api-key") or [key for key in [os.environ.get("VLLM_API_KEY")] if key]
 
     def count(self, flag: str) -> int:
         """A degree of parallelism."""

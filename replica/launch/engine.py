@@ -17,6 +17,7 @@ from replica.launch.arguments import VllmArguments
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU_VLLM = "0.36."
 EVENTS = "--kv-events-config"
+_MIDDLEWARE = Path(__file__).with_name("middleware")
 
 
 def find_vllm(*, on_cpu: bool) -> Path:
@@ -97,6 +98,7 @@ class Engine:
                 for word in (flag, *values)
             ),
             *(offload.flags(self.offload_bytes, self._id) if self.offload_bytes else ()),
+            *(("--middleware", "kvroute_lock.Lock") if self._is_locked else ()),
             *(EVENTS, json.dumps(self._events())),
             *self.arguments.words(without=EVENTS),
         ]
@@ -113,6 +115,8 @@ class Engine:
         ours = {"PATH": os.pathsep.join([*os.get_exec_path(), str(self.program.parent)])}
         if self.api_key:
             ours["VLLM_API_KEY"] = self.api_key
+        if self._is_locked:
+            ours["PYTHONPATH"] = os.pathsep.join(filter(None, (os.getenv("PYTHONPATH"), str(_MIDDLEWARE))))
         if not self.gpus:
             defaults |= cpu_environment(self.threads)
         else:
@@ -121,6 +125,11 @@ class Engine:
                 # The numbers came from nvidia-smi, which counts in this order.
                 ours["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         return defaults | dict(os.environ) | ours
+
+    @property
+    def _is_locked(self) -> bool:
+        has_middleware = os.environ.get("VLLM_USE_RUST_FRONTEND", "0") == "0"
+        return has_middleware and bool(self.api_key or self.arguments.api_keys())
 
     @property
     def _id(self) -> str:

@@ -38,7 +38,7 @@ class EngineOptions(Options, title="engine"):
         1800, description="give up on a replica that takes longer to start"
     )
     hung_timeout_secs: PositiveFloat = Field(
-        120, description="restart a replica that is unhealthy for this long"
+        120, description="restart a replica that is unhealthy, or finishes no step, for this long"
     )
     vllm_args: list[str] = Field([], description="arguments for `vllm serve`; they win over our defaults")
 

@@ -12,7 +12,7 @@ import subprocess
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 
 import httpx
@@ -26,6 +26,8 @@ from replica.launch.plan import EngineOptions
 log = logging.getLogger(__name__)
 
 REMINDER_SECS = 30
+CHECKS = 12
+"""In the time that a replica may hang."""
 _TOO_FEW_STATES = re.compile(r"max_num_seqs \((\d+)\) exceeds available Mamba cache blocks \((\d+)\)")
 
 
@@ -139,15 +141,31 @@ class Supervisor:
         log.info("%s: up after %.0f s", self.name, time.monotonic() - since, extra={"url": self.engine.url})
 
     async def _watch(self, child: Child, client: httpx.AsyncClient) -> str:
-        last_healthy = time.monotonic()
-        while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(1):
-                    return await child.ended()
+        endings = [asyncio.create_task(child.ended()), asyncio.create_task(self._until_hung(client))]
+        try:
+            return await next(asyncio.as_completed(endings))
+        finally:
+            for ending in endings:
+                ending.cancel()
+
+    async def _until_hung(self, client: httpx.AsyncClient) -> str:
+        limit, last_healthy = self.options.hung_timeout_secs, time.monotonic()
+        while time.monotonic() - last_healthy <= limit:
+            await asyncio.sleep(limit / CHECKS)
             if await self._is_healthy(client):
                 last_healthy = time.monotonic()
-            elif time.monotonic() - last_healthy > self.options.hung_timeout_secs:
-                return f"failed its health checks for {self.options.hung_timeout_secs:g} s"
+                if await self._stands_still(client, limit):
+                    return f"finished no step for {limit:g} s"
+        return f"failed its health checks for {limit:g} s"
+
+    async def _stands_still(self, client: httpx.AsyncClient, secs: float) -> bool:
+        """`/health` says 200 while the engine hangs. From vLLM 0.36, this is answered between two steps."""
+        url = f"{self.engine.url}/health_generate?timeout_s={secs}"
+        try:
+            # Its other complaints, such as that the engine is asleep, are no reason for a restart.
+            return b'"probe_timeout"' in (await client.get(url, timeout=secs + 10)).content
+        except httpx.HTTPError:
+            return False
 
     async def _is_healthy(self, client: httpx.AsyncClient) -> bool:
         try:

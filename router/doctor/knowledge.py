@@ -16,6 +16,7 @@ _NAME_THE_TEMPLATE = (
 _TURN_EVENTS_ON = (
     'Start it with `kvroute-replica serve`, or give vLLM --kv-events-config \'{"enable_kv_cache_events":true,'
     '"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5558"}\'. '
+    "Events carry prompts, so open those ports to the router alone. "
     "If it has that, and is an older vLLM or uses ipc:// on another machine, "
     "give the router --kv-event-source URL=ENDPOINT or run a publisher beside it."
 )

@@ -10,6 +10,7 @@ from router.fleet.engine import Engine
 from router.fleet.membership import Fleet
 
 _SEE_ITS_LOG = "Read the replica's log, and restart it if it does not recover."
+_GIVE_THE_KEY = "Give the router vLLM's key as --api-key, or as --worker-api-key if clients have other keys."
 _TRAITS: dict[str, Callable[[Engine], object]] = {
     "model folder or hub name": lambda e: e.replica.served and e.replica.served.root,
     "vLLM release": lambda e: e.replica.release and "{}.{}".format(*e.replica.release),
@@ -38,7 +39,7 @@ def answering(fleet: Fleet, probes: list[Probe]) -> Iterator[Finding]:
 def _answer(probe: Probe) -> Finding:
     name, failure = probe.engine.name, probe.failure
     if failure in (401, 403):
-        return fault("It refuses the router's key.", "Set --worker-api-key to vLLM's --api-key.", name)
+        return fault("It refuses the router's key.", _GIVE_THE_KEY, name)
     if failure in (429, 503) or (isinstance(failure, TimeoutError) and probe.kept_working):
         return warning("Too busy to be tested.", "Try again later, or with a longer --timeout-secs.", name)
     if isinstance(failure, TimeoutError):

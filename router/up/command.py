@@ -24,7 +24,7 @@ from replica.launch.plan import Plan, prepare
 from replica.launch.publishing import keep_publishing
 from replica.launch.supervisor import Supervisor
 from router.up.keeper import Launch, RouterKeeper
-from router.up.options import UpOptions, as_flags_and_environment, engine_keys, router_settings
+from router.up.options import UpOptions, as_flags_and_environment, router_settings
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def main(argv: list[str], prog: str) -> int:
 
 def _replica_key(options: UpOptions, plan: Plan) -> str | None:
     """Where the router asks for keys, other users of the machine must not get round it."""
-    if keys := engine_keys(plan.arguments):
+    if keys := plan.arguments.api_keys():
         return keys[0]
     if options.worker_api_key or options.worker_urls:
         return options.replica_key

@@ -9,8 +9,7 @@ from typing import Any
 from pydantic import Field, PositiveInt, SecretStr
 
 from replica.command.errors import UsageError
-from replica.command.options import flag
-from replica.launch.arguments import VllmArguments
+from replica.command.options import flag, variable
 from replica.launch.engine import Engine
 from replica.launch.plan import EngineOptions, Plan
 from router.settings import Port, Settings, is_template
@@ -25,11 +24,6 @@ class UpOptions(Settings, EngineOptions):
     replicas: PositiveInt | None = Field(None, title="N", description="default: as many as the GPUs can hold")
     port: Port = Field(8000, description="port for clients")
     log_dir: Path | None = Field(None, description="for the replicas' logs (default: ~/.cache/kvroute/PORT)")
-
-
-def engine_keys(arguments: VllmArguments) -> list[str]:
-    """The keys that the user has told vLLM to demand."""
-    return arguments.values("--api-key") or [key for key in [os.environ.get("VLLM_API_KEY")] if key]
 
 
 def router_settings(options: UpOptions, plan: Plan, engines: Sequence[Engine]) -> dict[str, Any]:
@@ -53,7 +47,7 @@ def router_settings(options: UpOptions, plan: Plan, engines: Sequence[Engine]) -
         settings["redis_url"] = SecretStr(options.redis_url)
     # The router now stands where vLLM would have, so it must ask for the same keys.
     if not (options.api_key or options.tenants_file):
-        settings["api_key"] = [SecretStr(key) for key in engine_keys(plan.arguments)]
+        settings["api_key"] = [SecretStr(key) for key in plan.arguments.api_keys()]
     if engines[0].api_key:
         settings["worker_api_key"] = SecretStr(engines[0].api_key)
     return settings
@@ -77,7 +71,7 @@ def _tokens(plan: Plan) -> dict[str, Any]:
 
 def as_flags_and_environment(settings: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
     """Secrets go in the environment: any user of the machine can read a command line."""
-    ours = {f"KVROUTE_{name.upper()}" for name in (*Settings.model_fields, "config")}
+    ours = {variable(name) for name in (*Settings.model_fields, "config")}
     environment = {name: value for name, value in os.environ.items() if name not in ours}
     flags = []
     for name, value in sorted(settings.items()):
@@ -86,7 +80,7 @@ def as_flags_and_environment(settings: dict[str, Any]) -> tuple[list[str], dict[
             secrets = [each.get_secret_value() for each in values]
             if isinstance(value, list) and any(" " in secret for secret in secrets):
                 raise UsageError(f"{flag(name)} cannot hold a space")
-            environment[f"KVROUTE_{name.upper()}"] = " ".join(secrets)
+            environment[variable(name)] = " ".join(secrets)
         elif isinstance(value, bool):
             if value != Settings.model_fields[name].default:
                 flags.append(flag(name if value else f"no_{name}"))

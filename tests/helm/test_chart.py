@@ -128,6 +128,23 @@ def test_the_users_text_and_numbers_arrive_unchanged():
     ]
 
 
+def test_the_routers_get_the_flags_that_change_a_prompts_tokens():
+    shared = ["--default_chat_template_kwargs", '{"a": "b=c"}', "--chat-template={{ messages }}"]
+    models = {
+        "a": {"model": "org/a", "extraArgs": ["--tokenizer", "org/t", "--tokenizer-mode=hf", *shared]},
+        "b": {"model": "org/b", "extraArgs": [*shared, "--chat-template-content-format=openai"]},
+    }
+    found = settings(render({"models": models}))
+    assert (found.tokenizer, found.default_chat_template_kwargs) == (["org/a=org/t"], {"a": "b=c"})
+    assert (found.chat_template, found.chat_template_content_format) == ("{{ messages }}", "auto")
+    assert settings(render({"vllm": {"extraArgs": ["--chat-template=/in/vllm.jinja"]}})).chat_template is None
+
+
+def test_the_routers_can_write_a_recording(default):
+    mounts = pod(default, "router")["containers"][0]["volumeMounts"]
+    assert str(settings(default).record_folder) in {m["mountPath"] for m in mounts if not m.get("readOnly")}
+
+
 def test_on_ipv6_the_publisher_names_its_replica_as_the_routers_do():
     objects = render({"ipv6": True})
     (publisher,) = pod(objects, "vllm")["initContainers"]
@@ -146,6 +163,7 @@ def test_on_ipv6_the_publisher_names_its_replica_as_the_routers_do():
         ({"service": {"type": "LoadBalancer"}}, True),
         ({"ingress": {"enabled": True}, "auth": {"requireKey": False}}, False),
         ({"auth": {"requireKey": True}}, True),
+        ({"vllm": {"enabled": False}, "existing": {"urls": ["http://a"], "keySecret": {"name": "k"}}}, True),
     ],
 )
 def test_an_exposed_router_demands_a_key(values, keyed):

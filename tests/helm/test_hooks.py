@@ -52,3 +52,12 @@ def test_a_restarted_container_frees_the_last_ones_offloaded_cache(tmp_path):
     given = subprocess.check_output([*command, *container["args"]], env=env, text=True)
     assert given.splitlines() == ["serve", *container["args"]]
     assert [path.name for path in tmp_path.iterdir()] == ["vllm"]
+
+
+async def test_a_hung_or_dead_engine_fails_its_liveness_probe():
+    async with one_replica() as (replica, client):
+        assert (await run_file("alive.py", replica.port, 30)).returncode == 0
+        replica.faults.hang = True
+        assert "finished no step" in (await run_file("alive.py", replica.port, 30)).stderr
+        await client.post("/emulator/crash")
+        assert "is dead" in (await run_file("alive.py", replica.port, 30)).stderr

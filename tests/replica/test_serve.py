@@ -15,6 +15,8 @@ from tests.support.processes import Process
 from tests.support.routers import run_router
 from tests.support.vllm import MODEL, START_SECS
 
+KEY = "hush"
+
 
 def test_a_replica_that_routers_could_not_find_is_refused():
     with pytest.raises(UsageError, match="needs --advertise-url"):
@@ -35,8 +37,8 @@ def test_it_publishes_its_cache_and_finishes_its_streams_before_it_stops(redis_u
         "--redis-url",
         redis_url,
     ]
-    env = {cpu.NO_MODEL: "10,0", cpu.LAYOUT: "mamba", "PYTHONDONTWRITEBYTECODE": ""}
-    with Process(command, env) as replica, client_for(url) as client:
+    env = {cpu.NO_MODEL: "10,0", cpu.LAYOUT: "mamba", "PYTHONDONTWRITEBYTECODE": "", "VLLM_API_KEY": KEY}
+    with Process(command, env) as replica, client_for(url).with_options(api_key=KEY) as client:
         replica.wait_for_200(f"{url}/health", START_SECS)
         body = {"model": MODEL, "messages": [{"role": "user", "content": str(uuid4())}]}
         client.chat.completions.create(**body, max_tokens=1)
@@ -44,8 +46,11 @@ def test_it_publishes_its_cache_and_finishes_its_streams_before_it_stops(redis_u
             **body, max_tokens=1
         ).usage.prompt_tokens_details.cached_tokens
         assert cached > 0
+        for key, status in ((KEY, 200), ("wrong", 401)):  # a path that vLLM itself leaves open
+            call = {"json": body | {"max_tokens": 1}, "headers": {"authorization": f"Bearer {key}"}}
+            assert httpx.post(f"{url}/invocations", **call, timeout=60, trust_env=False).status_code == status
 
-        with run_router("--worker-urls", url, "--redis-url", redis_url) as router:
+        with run_router("--worker-urls", url, "--redis-url", redis_url, "--worker-api-key", KEY) as router:
             admin = httpx.Client(base_url=router.admin_url, timeout=30, trust_env=False)
 
             def knows_it_from_redis():

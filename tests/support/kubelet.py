@@ -170,6 +170,9 @@ class Pod:
                     return httpx.get(self.url(port) + path, trust_env=False, verify=False).is_success
                 case {"tcpSocket": {"port": port}}:
                     socket.create_connection((self.address, self.port(port)), timeout=5).close()
+                case {"exec": {"command": command}}:
+                    env = self.processes[self.main["name"]].env
+                    return subprocess.run(command, env=env, capture_output=True).returncode == 0
             return True
         return False
 

@@ -20,6 +20,9 @@ FAILURE = """\
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.path.startswith("/health_generate") and " T " in Path(f"/proc/{self.core}/stat").read_text():
+            self.answer('{"status": "not_ready", "reason": "probe_timeout"}', 503)
+            return
         models = {"data": [{"id": sys.argv[2], "root": sys.argv[2], "max_model_len": 4096}]}
         self.answer({"/health": "", "/metrics": "", "/v1/models": json.dumps(models)}.get(self.path))
 
@@ -32,11 +35,11 @@ class Handler(BaseHTTPRequestHandler):
             time.sleep(0.02)
         self.answer(json.dumps({"choices": [{"index": 0, "text": "hi", "finish_reason": "stop"}]}))
 
-    def answer(self, text):
+    def answer(self, text, status=200):
         key = os.environ.get("VLLM_API_KEY")
         refused = key and self.path.startswith("/v1") and self.headers["authorization"] != f"Bearer {key}"
         body = b"" if refused or text is None else text.encode()
-        self.send_response(401 if refused else 404 if text is None else 200)
+        self.send_response(401 if refused else 404 if text is None else status)
         self.send_header("content-type", "application/json")
         self.send_header("content-length", str(len(body)))
         self.end_headers()
@@ -48,6 +51,7 @@ class Handler(BaseHTTPRequestHandler):
 
 def main():
     core = subprocess.Popen(["sleep", "600"])
+    Handler.core = core.pid
     draft = Path(os.environ["STAND_IN_STARTS"], f"{time.time_ns()}.part")
     start = {"pid": os.getpid(), "core": core.pid, "argv": sys.argv[1:], "env": dict(os.environ)}
     draft.write_text(json.dumps(start))

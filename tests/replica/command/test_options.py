@@ -4,8 +4,10 @@ import sys
 import pytest
 
 from replica.command.errors import UsageError
-from replica.command.options import parse
+from replica.command.options import parse, variable
 from replica.command.urls import server_url
+from replica.publish import PublishOptions
+from replica.serve import ServeOptions
 from router.settings import Settings
 from router.up.options import UpOptions
 
@@ -83,6 +85,8 @@ def test_a_wrong_flag_is_named(argv, message):
         ("port: many", "c.yaml: port: input should be a valid integer"),
         ("port: 1\nport: 2", "line 2: port is given twice"),
         ("a: 1\n\tb: 2", "line 2"),
+        ("api_key:", "api_key: it is empty"),
+        ("port: 1\napi_key: ${KEY}", "line 2: ${KEY} is not filled in"),
         ("- port", "should hold `key: value` lines"),
     ],
 )
@@ -91,6 +95,52 @@ def test_a_wrong_config_key_is_named(tmp_path, text, message):
     with pytest.raises(UsageError) as raised:
         settings("--config", path)
     assert message in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("KVROUTE_API_KEY", "", "KVROUTE_API_KEY: it is empty"),
+        ("KVROUTE_API_KEYS", "k", "did you mean KVROUTE_API_KEY"),
+        ("KVROUTE_api_key", "k", "did you mean KVROUTE_API_KEY"),
+        ("KVROUTE_TENANT_FILE", "t.yaml", "did you mean KVROUTE_TENANTS_FILE"),
+    ],
+)
+def test_a_slip_in_a_variable_does_not_leave_the_router_open(monkeypatch, name, value, message):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(UsageError, match=message):
+        settings()
+
+
+@pytest.mark.parametrize("model", [Settings, UpOptions, ServeOptions, PublishOptions])
+def test_the_variables_of_other_commands_are_not_taken_for_slips(monkeypatch, model):
+    for other in (UpOptions, ServeOptions, PublishOptions):
+        for name in other.model_fields.keys() - model.model_fields.keys():
+            monkeypatch.setenv(variable(name), "1")
+    assert parse(model, ["--redis-url=redis://127.0.0.1"], "any").log_level == "info"
+
+
+def test_the_variables_that_kubernetes_makes_of_a_service_are_not_settings(monkeypatch):
+    for service in ("KVROUTE", "KVROUTE_ADMIN", "KVROUTE_REDIS"):
+        monkeypatch.setenv(f"{service}_PORT", "tcp://10.0.0.1:80")
+        monkeypatch.setenv(f"{service}_SERVICE_HOST", "10.0.0.1")
+    assert settings() == Settings()
+
+
+def test_a_file_may_have_paths_from_home_and_a_level_in_capitals(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "c.yaml").write_text("tenants_file: ~/t.yaml\nworker_ca_path: [~/c.yaml]\nlog_level: DEBUG")
+    found = settings("--config=~/c.yaml")
+    assert (found.tenants_file, found.worker_ca_path) == (tmp_path / "t.yaml", [tmp_path / "c.yaml"])
+    assert found.log_level == "debug"
+
+
+@pytest.mark.integration
+def test_output_that_nobody_reads_is_no_traceback():
+    command = [sys.executable, "-m", "loadgen", "simulate", "--requests=1", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
 def test_a_flag_meant_for_vllm_is_shown_where_it_goes():

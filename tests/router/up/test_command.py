@@ -91,12 +91,16 @@ def test_closing_the_terminal_stops_everything(box):
             up.kill()
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
-def test_a_lost_replica_is_swept_away_and_started_again(box, fault):
+@pytest.mark.parametrize(
+    ("part", "fault"),
+    [("pid", signal.SIGKILL), ("pid", signal.SIGSTOP), ("core", signal.SIGSTOP)],
+    ids=["dies", "freezes", "hangs behind a live server"],
+)
+def test_a_lost_replica_is_swept_away_and_started_again(box, part, fault):
     with Up(box.model, "--replicas=1", "--hung-timeout-secs=3", env=box.env) as up:
         up.wait_for_log(READY)
         (first,) = box.starts()
-        os.kill(first["pid"], fault)
+        os.kill(first[part], fault)
 
         up.wait_for_log("replica 0: up after", times=2)
         assert box.starts()[1]["argv"][:6] == first["argv"][:6]
