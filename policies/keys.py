@@ -1,7 +1,9 @@
 """Block keys: our own names for prompt prefixes, the same on every router and publisher."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from struct import Struct
 from typing import Protocol, TypeAlias
 
 import msgspec
@@ -13,6 +15,8 @@ KEY_VERSION = 1
 TOKEN_BYTES = 4
 SPAN_BLOCKS = 128
 STEP_SPANS = 32
+_MOST_CUT = 512
+"""Blocks cut in one call. A cutter takes memory for each."""
 
 Keys: TypeAlias = "array[int]"
 """Unsigned 64-bit keys, one for each whole block. A key stands for its block and all before it."""
@@ -23,18 +27,27 @@ def root_key(adapter: str | None = None, salt: str | None = None, *, text: bool 
     return xxh3_64_intdigest(msgspec.msgpack.encode((KEY_VERSION, adapter, salt, text)))
 
 
-def chain(parent: int, tokens: bytes | memoryview, block_size: int, lookahead: int = 0) -> Keys:
+def chain(parent: int, tokens: bytes, block_size: int, lookahead: int = 0) -> Keys:
     """The keys of the whole blocks in `tokens`, which are packed as unsigned 32-bit little-endian.
 
     Under speculative decoding a block also depends on the `lookahead` tokens after it, and has no key
     until they exist.
     """
     step = block_size * TOKEN_BYTES
-    width = step + lookahead * TOKEN_BYTES
-    if len(tokens) == width:  # as in every event from decoding
-        return array("Q", (xxh3_64_intdigest(tokens, parent),))
-    starts = range(0, len(tokens) - width + 1, step)
-    return array("Q", [parent := xxh3_64_intdigest(tokens[at : at + width], parent) for at in starts])
+    count = len(tokens) // step
+    if lookahead or count > _MOST_CUT:
+        width = step + lookahead * TOKEN_BYTES
+        blocks: Iterable[bytes] = (tokens[at : at + width] for at in range(0, len(tokens) - width + 1, step))
+    else:
+        blocks = _cutter(step, count)(tokens)
+    keys = [parent]
+    keys += map(xxh3_64_intdigest, blocks, keys)  # reads the list as it grows: each key seeds the next
+    return array("Q", keys[1:])
+
+
+@lru_cache(256)
+def _cutter(step: int, count: int) -> Callable[[bytes], tuple[bytes, ...]]:
+    return Struct(f"{step}s" * count).unpack_from
 
 
 _spans: Recent[int, bytes] = Recent(8192)
@@ -94,10 +107,13 @@ class TokenPrompt:
             yield
         self._keys[block_size] = keys
 
-    def keys(self, block_size: int, lookahead: int = 0) -> Keys:
+    def keys(self, block_size: int) -> Keys:
+        return self._keys.get(block_size) or self.keys_ahead(block_size, 0)
+
+    def keys_ahead(self, block_size: int, lookahead: int) -> Keys:
+        """As `keys`, where each also covers the `lookahead` tokens after its block."""
         cut = (block_size, lookahead) if lookahead else block_size
-        keys = self._keys.get(cut)
-        if keys is None:
+        if cut not in self._keys:
             make = chain if self.length < SPAN_BLOCKS * block_size else _chain_by_spans
-            keys = self._keys[cut] = make(self.root, self.tokens, block_size, lookahead)
-        return keys
+            self._keys[cut] = make(self.root, self.tokens, block_size, lookahead)
+        return self._keys[cut]

@@ -1,7 +1,7 @@
 """The approximate layer: the prompts that were sent to a target, forgotten in the engine's LRU order.
 
 A prompt's keys lie in runs, found by their first key. A run is cut only where the prompts that use it
-part, and a finished prompt takes its whole chain as one run, so the work is per prompt and not per block.
+part, and a finished prompt joins its runs again into a few, so the work is per prompt and not per block.
 A prefix is always at least as recent as what follows it. A hybrid model's states age apart from the
 attention blocks, so each is an entry of its own in the same order.
 """
@@ -10,9 +10,13 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from policies.index.keyset import agreeing
 from policies.keys import Keys
+
+FEW_RUNS = 6
+"""A prompt with more also joins its runs where others part from it."""
 
 
 class Receipt(Struct, gc=False):
@@ -29,6 +33,7 @@ class Receipt(Struct, gc=False):
 
 class Run(Struct, gc=False, eq=False):
     first: int
+    last: int
     keys: bytes
     """Packed; empty for a state, whose `first` is the key of the block that it follows."""
     blocks: int
@@ -38,6 +43,12 @@ class Run(Struct, gc=False, eq=False):
     waiting: int = 0
     """Those of them that have shown no output yet."""
     receipt: Receipt | None = None
+    forks: bool = False
+    """Prompts have parted at its end, and are likely to again."""
+
+    def parting(self, keys: Keys, start: int, stop: int) -> int:
+        """Where `keys[start:stop]`, which begin as it does, leave it."""
+        return agreeing(memoryview(self.keys).cast("Q"), -start, keys, start, min(stop, start + self.blocks))
 
 
 class History:
@@ -47,6 +58,8 @@ class History:
         self.size = 0
         self.pinned = 0
         """Attention blocks in use."""
+        self.splits = 0
+        """While this stands, the runs that `pin` gave still cover their prompt."""
         self.runs: dict[int, Run] = {}
         self.states: dict[int, Run] = {}
         self._idle: OrderedDict[Run, None] = OrderedDict()
@@ -56,28 +69,40 @@ class History:
         path = []
         at = 0
         while at < stop and (run := self.runs.get(keys[at])):
-            end = at + run.blocks
-            at = agreeing(memoryview(run.keys).cast("Q"), -at, keys, at, stop if stop < end else end)
+            at = run.parting(keys, at, stop)
             path.append((run, at))
         return path
 
-    def pin(self, keys: Keys, now: float) -> None:
-        at = 0
-        for run, end in self.walk(keys, len(keys)):
-            self._use(self._split(run, end - at) if end - at < run.blocks else run, now)
-            at = end
-        if at < len(keys):
-            run = self.runs[keys[at]] = Run(keys[at], keys[at:].tobytes(), len(keys) - at, now, 1, 1)
-            self.size += run.blocks
-            self.pinned += run.blocks
+    def pin(self, keys: Keys, now: float) -> list[Run]:
+        """Returns the runs that cover the prompt."""
+        runs, at, stop = [], 0, len(keys)
+        while at < stop:
+            run = self.runs.get(first := keys[at])
+            if run is None:
+                run = self.runs[first] = Run(first, keys[-1], keys[at:].tobytes(), stop - at, now)
+                self.size += run.blocks
+            elif (end := at + run.blocks) > stop or keys[end - 1] != run.last:
+                run = self._split(run, run.parting(keys, at, stop) - at)
+            elif not run.users:
+                del self._idle[run]
+            if not run.users:
+                self.pinned += run.blocks
+            run.users += 1
+            run.waiting += 1
+            run.used = now
+            runs.append(run)
+            at += run.blocks
+        return runs
 
     def pin_state(self, key: int, blocks: int, now: float) -> Run:
         state = self.states.get(key)
         if state is None:
-            state = self.states[key] = Run(key, b"", blocks, now, 1, 1)
+            state = self.states[key] = Run(key, key, b"", blocks, now)
             self.size += blocks
-        else:
-            self._use(state, now)
+        self._idle.pop(state, None)
+        state.users += 1
+        state.waiting += 1
+        state.used = now
         return state
 
     def pinned_runs(self, keys: Keys) -> list[Run]:
@@ -91,8 +116,8 @@ class History:
 
     def unpin(self, runs: list[Run], states: list[Run], now: float) -> None:
         """What no one else uses becomes the most recent, or goes if it was never computed."""
-        freed: list[Run] = []
-        for run in (*states, *reversed(runs)):
+        below = None
+        for run in states + runs[::-1]:
             run.users -= 1
             if run.users:
                 continue
@@ -102,15 +127,12 @@ class History:
                 self._drop(run)
                 continue
             run.used = now
-            if run.keys and freed and freed[-1].receipt is run.receipt:
-                freed.append(run)
-                continue
-            self._rest(freed)
-            freed = [run] if run.keys else []
-            if not run.keys:
-                self._idle[run] = None
-        self._rest(freed)
-        self.trim()
+            self._idle[run] = None
+            if below and (not run.forks or len(runs) > FEW_RUNS) and below.receipt is run.receipt:
+                self._join(run, below)
+            below = run if run.keys else None
+        if self.size > self.capacity:
+            self.trim()
 
     def trim(self, blocks: int = 0) -> None:
         """Forget the oldest: `blocks` of them, or as many as are over capacity. A prompt goes tail first."""
@@ -120,6 +142,7 @@ class History:
             if run.blocks > blocks and run.keys:
                 run.blocks -= blocks
                 run.keys = run.keys[: 8 * run.blocks]
+                run.last = memoryview(run.keys).cast("Q")[-1]
                 self.size -= blocks
                 return
             del self._idle[run]
@@ -143,38 +166,26 @@ class History:
         assert all(0 <= run.waiting <= run.users and (run.users or run.receipt) for run in entries)
         keys = [key for run in self.runs.values() for key in memoryview(run.keys).cast("Q")]
         assert len(set(keys)) == len(keys) == sum(run.blocks for run in self.runs.values())
-        assert all(memoryview(run.keys).cast("Q")[0] == first for first, run in self.runs.items())
-
-    def _use(self, run: Run, now: float) -> None:
-        if not run.users:
-            self._idle.pop(run, None)
-            if run.keys:
-                self.pinned += run.blocks
-        run.users += 1
-        run.waiting += 1
-        run.used = now
+        for first, run in self.runs.items():
+            own = memoryview(run.keys).cast("Q")
+            assert (own[0], own[0], own[-1]) == (first, run.first, run.last)
 
     def _split(self, run: Run, blocks: int) -> Run:
         """Cut off and return the head. The tail keeps its place in the order."""
-        head = Run(run.first, run.keys[: 8 * blocks], blocks, run.used, run.users, run.waiting, run.receipt)
-        run.keys = run.keys[8 * blocks :]
+        keys = memoryview(run.keys).cast("Q")
+        head = replace(run, last=keys[blocks - 1], keys=run.keys[: 8 * blocks], blocks=blocks, forks=True)
+        run.first, run.keys = keys[blocks], run.keys[8 * blocks :]
         run.blocks -= blocks
-        run.first = memoryview(run.keys).cast("Q")[0]
         self.runs[head.first] = head
         self.runs[run.first] = run
+        self.splits += 1
         return head
 
-    def _rest(self, runs: list[Run]) -> None:
-        """Join neighbouring runs, given deepest first, as the most recent."""
-        if not runs:
-            return
-        head = runs[-1]
-        if len(runs) > 1:
-            head.keys = b"".join([run.keys for run in reversed(runs)])
-            head.blocks = len(head.keys) // 8
-            for run in runs[:-1]:
-                del self.runs[run.first]
-        self._idle[head] = None
+    def _join(self, head: Run, tail: Run) -> None:
+        del self.runs[tail.first], self._idle[tail]
+        head.keys += tail.keys
+        head.blocks += tail.blocks
+        head.last, head.forks = tail.last, tail.forks
 
     def _drop(self, run: Run) -> None:
         del (self.runs if run.keys else self.states)[run.first]

@@ -8,7 +8,7 @@ Events answer for every prompt that they can. A placement answers for its prompt
 """
 
 from array import array
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from policies.index.exact import Holdings
 from policies.index.history import History, Receipt
@@ -18,23 +18,28 @@ from policies.index.updates import Tier
 from policies.keys import Keys, Prompt, TokenPrompt
 
 
-class Match(NamedTuple):
+class _Parts(NamedTuple):
+    gpu: int
+    host: int
+    disk: int
+    pending: int
+    """Not cached yet, but a request in flight there is about to compute it."""
+    shared: int
+    """The whole prefix held as attention blocks. On a hybrid model this can exceed `cached`."""
+    cached: int
+    """The first four together: what the engine should report as `cached_tokens`."""
+
+
+class Match(_Parts):
     """A prompt's expected hit on one target, in tokens. Each part continues where the one before ends."""
 
-    gpu: int = 0
-    host: int = 0
-    disk: int = 0
-    pending: int = 0
-    """Not cached yet, but a request in flight there is about to compute it."""
-    shared: int = 0
-    """The whole prefix held as attention blocks. On a hybrid model this can exceed `cached`."""
-    last_used: float | None = None
-    """When the deepest matched block was last placed, if we placed it."""
+    __slots__ = ()
 
-    @property
-    def cached(self) -> int:
-        """What the engine should report as `cached_tokens`."""
-        return self.gpu + self.host + self.disk + self.pending
+    def __new__(cls, gpu: int = 0, host: int = 0, disk: int = 0, pending: int = 0, shared: int = 0) -> Self:
+        return super().__new__(cls, gpu, host, disk, pending, shared, gpu + host + disk + pending)
+
+    def __getnewargs__(self) -> tuple[int, ...]:
+        return self[:5]
 
 
 _MISS = Match()
@@ -62,42 +67,59 @@ class Matcher:
         self._tails: Tails | None = None
 
     def match(self, prompt: Prompt) -> Match:
-        size, length, holdings = self.block_size, prompt.length, self._holdings
+        size = self.block_size
         keys = prompt.keys(size)
-        if not (self.exact or self._tails or (keys and keys[0] in self._history.runs)):
+        run = self._history.runs.get(keys[0]) if keys else None
+        if not (run or self.exact or self._tails):
             return _MISS
         # The engine always computes the last token, to have something to sample from.
-        stop = (length - 1) // size
+        stop = (prompt.length - 1) // size
         if stop > len(keys):
             stop = len(keys)
-        told_keys, told = self._told(prompt, keys, stop)
+        told_keys, told = self._told(prompt, keys, stop) if self.exact else (keys, 0)
 
         # Blocks that placements say are computed, that they can vouch for, and that are being computed.
-        computed = vouched = coming = unnamed = named = 0
-        path = self._history.walk(keys, stop)
-        for run, end in path:
+        at = computed = shared = coming = unnamed = named = 0
+        while run and at < stop:
+            end = at + run.blocks
+            at = end if end <= stop and keys[end - 1] == run.last else run.parting(keys, at, stop)
             if run.waiting:
-                coming = end
+                coming = at
             if receipt := run.receipt:
-                computed = end
+                computed = at
                 if not told or (receipt.epoch != self._epoch and self._vouches(receipt)):
-                    vouched = end
+                    shared = at
                 elif receipt.missed == self._epoch:
-                    unnamed, named = end, receipt.named
+                    unnamed, named = at, receipt.named
+            run = self._history.runs.get(keys[at]) if at < stop else None
 
-        shared = vouched
-        if shared < told and holdings.gpu:
-            shared = told
+        holdings = self._holdings
+        if shared < told:
+            start, shared = shared, told if holdings.gpu else shared
             for held in holdings.gpu:
-                shared = held.reach(told_keys, vouched, shared)
-        if named <= shared < unnamed:
-            shared = unnamed
-        if told <= shared < computed and prompt.exact_length < length:
-            shared = computed
-        if not (shared or coming or holdings.deepest or self._tails):
-            return _MISS
+                shared = held.reach(told_keys, start, shared, at)
+        if shared < computed:
+            if named <= shared < unnamed:
+                shared = unnamed
+            if told <= shared and prompt.exact_length < prompt.length:
+                shared = computed
+        if self.hybrid or holdings.deepest or self._tails:
+            match = self._by_tiers(keys, told_keys, told, shared, computed, coming)
+            return self._with_tail(match, prompt, keys, self._tails) if self._tails else match
+        gpu = shared * size
+        cached = coming * size if coming > shared else gpu
+        return _make(Match, (gpu, 0, 0, cached - gpu, cached, cached))
 
-        gpu = self._resumable(keys, told_keys, shared, computed, told) if self.hybrid else shared
+    def _by_tiers(
+        self, keys: Keys, told_keys: Keys, told: int, shared: int, computed: int, coming: int
+    ) -> Match:
+        """The hit, where that is not simply the attention blocks on the GPU."""
+        size, holdings = self.block_size, self._holdings
+        gpu = shared
+        if self.hybrid and shared:  # the last boundary that has its states on the GPU
+            gpu = holdings.resumable(told_keys, 0, min(shared, told), 0) if holdings.sparse else 0
+            if gpu < shared and gpu < computed:
+                gpu = self._last_state(keys, gpu, min(shared, computed), told, pending=False)
         host = disk = gpu
         if holdings.deepest and gpu < told:
             shared, host = holdings.offloaded(told_keys, shared, gpu, told, Tier.HOST)
@@ -108,35 +130,20 @@ class Matcher:
         if coming > disk:
             cached = self._last_state(keys, disk, coming, told, pending=True) if self.hybrid else coming
             shared = max(shared, coming)
-
-        # A hit past the last run is what was generated after that prompt.
-        last_used = None
-        for run, end in path:
-            last_used = run.used
-            if end >= (cached or shared):
-                break
-        parts = (gpu * size, (host - gpu) * size, (disk - host) * size, (cached - disk) * size)
-        match = _make(Match, (*parts, shared * size, last_used))
-        return self._with_tail(match, prompt, keys, self._tails) if self._tails else match
+        gpu, host, disk, cached = gpu * size, host * size, disk * size, cached * size
+        return _make(Match, (gpu, host - gpu, disk - host, cached - disk, shared * size, cached))
 
     def _told(self, prompt: Prompt, keys: Keys, stop: int) -> tuple[Keys, int]:
         """The prompt's keys as events cut them, and how many of the first `stop` events can speak for."""
-        if not self.exact:
-            return keys, 0
         size, ahead = self.block_size, self._lookahead
         if ahead:
-            keys = prompt.keys(size, ahead) if isinstance(prompt, TokenPrompt) else NO_KEYS
+            keys = prompt.keys_ahead(size, ahead) if isinstance(prompt, TokenPrompt) else NO_KEYS
             return keys, max(min(stop, len(keys), (prompt.exact_length - ahead) // size), 0)
         told = prompt.exact_length // size
         return keys, told if told < stop else stop if stop > 0 else 0
 
     def _vouches(self, receipt: Receipt) -> bool:
         return receipt.awaited or (receipt.epoch != self._epoch and not self.complete)
-
-    def _resumable(self, keys: Keys, told_keys: Keys, shared: int, computed: int, told: int) -> int:
-        """The last boundary within `shared` that has its states on the GPU."""
-        known = self._holdings.resumable(told_keys, 0, min(shared, told), 0) if self._holdings.sparse else 0
-        return self._last_state(keys, known, min(shared, computed), told, pending=False)
 
     def _last_state(self, keys: Keys, start: int, stop: int, told: int, pending: bool) -> int:
         """The last boundary in (`start`, `stop`] where a placement left a state or will, or `start`."""
@@ -158,9 +165,9 @@ class Matcher:
             for tokens, key in tails.after(prompt, keys, blocks):
                 if state := self._history.states.get(key):
                     cached = blocks * size + tokens
-                    longer = match._replace(shared=max(match.shared, cached))
+                    shared = max(match.shared, cached)
                     if state.receipt and match.gpu == match.cached:
-                        return longer._replace(gpu=cached)
+                        return Match(cached, shared=shared)
                     if state.waiting:
-                        return longer._replace(pending=match.pending + cached - match.cached)
+                        return Match(*match[:3], match.pending + cached - match.cached, shared)
         return match

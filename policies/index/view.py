@@ -31,6 +31,9 @@ class Placement(Struct, eq=False):
     history: History | None = None
     """Where it is pinned; None once released."""
     keys: Keys = NO_KEYS
+    runs: list[Run] = []
+    splits: int = 0
+    """`History.splits` when `runs` were found."""
     states: list[Run] = []
     receipt: Receipt | None = None
     told_keys: Keys = NO_KEYS
@@ -132,34 +135,27 @@ class CacheView(Matcher):
         """
         if self._awaited:
             self.tick(now)
-        size, history, holdings = self.block_size, self._history, self._holdings
-        keys = prompt.keys(size)
-        placement = Placement(history, keys, [])
-        told_keys, told = self._told(prompt, keys, len(keys))
-        if told or self.hybrid:
+        history, keys = self._history, prompt.keys(self.block_size)
+        if self.exact or self.hybrid:
             expected = expected or self.match(prompt)
-            if self.hybrid:
-                self._plan_states(placement, prompt, expected, now)
-        if told and expected:
-            placement.told_keys, placement.told = told_keys, told
-            placement.lookahead = self._lookahead
-            placement.stores, placement.evictions = holdings.stores, holdings.evictions
-            # Another router's placement comes with no word of when it really ran.
-            if self.complete and isinstance(prompt, TokenPrompt):
-                placement.is_news = expected.shared < (told - 1) * size or told == 1
-                if size <= expected.gpu <= told * size:
-                    placement.hit, placement.hit_key = expected.gpu, told_keys[expected.gpu // size - 1]
-                    placement.window = self.trust.window
-        history.pin(keys, now)
-        history.trim()
-        self.pinned = history.pinned * size
+        placement = Placement(history, keys, history.pin(keys, now), history.splits, [])
+        if expected and self.hybrid:
+            self._plan_states(placement, prompt, expected, now)
+        if expected and self.exact:
+            self._expect_events(placement, prompt, expected)
+        if history.size > history.capacity:
+            history.trim()
+        self.pinned = history.pinned * self.block_size
         self.version += 1
         return placement
 
     def prefilled(self, placement: Placement, now: float) -> None:
         """Its first output has come, so it is no longer `pending`."""
-        if placement.history is self._history and placement.receipt is None:
-            self._settle(placement, self._history.pinned_runs(placement.keys), now)
+        history = self._history
+        if placement.history is history and placement.receipt is None:
+            if placement.splits != history.splits:
+                placement.runs, placement.splits = history.pinned_runs(placement.keys), history.splits
+            self._settle(placement, placement.runs, now)
             self.version += 1
 
     def release(self, placement: Placement, now: float, *, computed: bool) -> None:
@@ -168,17 +164,18 @@ class CacheView(Matcher):
         if placement.history is not history:
             return
         placement.history = None
-        runs = history.pinned_runs(placement.keys)
-        if placement.receipt is None and computed:
+        runs = placement.runs if placement.splits == history.splits else history.pinned_runs(placement.keys)
+        if placement.receipt:
+            if runs and runs[-1].receipt is placement.receipt:
+                for run in runs:  # others have since signed for the prefix; one receipt lets the runs join
+                    run.receipt = placement.receipt
+        elif computed:
             self._settle(placement, runs, now)
-        elif placement.receipt is None:
-            for run in (*runs, *placement.states):
+        else:
+            for run in runs + placement.states:
                 run.waiting -= 1
-        elif runs and runs[-1].receipt is placement.receipt:
-            for run in runs:  # others have since signed for the prefix; one receipt lets the runs join
-                run.receipt = placement.receipt
-        if computed and placement.receipt:
-            self._weigh(placement, placement.receipt, now)
+        if placement.told and computed:
+            self._weigh(placement, now)
         history.unpin(runs, placement.states, now)
         self.pinned = history.pinned * self.block_size
         self.version += 1
@@ -198,9 +195,11 @@ class CacheView(Matcher):
     def check(self, expected: Match, prompt: Prompt, cached_tokens: int, now: float) -> None:
         """Compare an expected hit with the one that the replica reported."""
         self.tick(now)
+        if not (self.exact and self.complete):
+            return
         size = self.block_size
         keys, told = self._told(prompt, prompt.keys(size), expected.gpu // size)
-        if not (self.complete and told):
+        if not told:
             return
         # Some engines recompute one block more, such as older vLLM under speculation.
         if cached_tokens >= (told - 1) * size and (cached_tokens or told == 1):
@@ -261,17 +260,29 @@ class CacheView(Matcher):
             if key:
                 placement.states.append(self._history.pin_state(key, blocks + 1, now))
 
+    def _expect_events(self, placement: Placement, prompt: Prompt, expected: Match) -> None:
+        keys, told = self._told(prompt, placement.keys, len(placement.keys))
+        placement.told_keys, placement.told, placement.lookahead = keys, told, self._lookahead
+        placement.stores, placement.evictions = self._holdings.stores, self._holdings.evictions
+        # Another router's placement comes with no word of when it really ran.
+        if told and self.complete and isinstance(prompt, TokenPrompt):
+            size, hit = self.block_size, expected.gpu
+            placement.is_news = expected.shared < (told - 1) * size or told == 1
+            if size <= hit <= told * size:
+                placement.hit, placement.hit_key = hit, keys[hit // size - 1]
+                placement.window = self.trust.window
+
     def _settle(self, placement: Placement, runs: list[Run], now: float) -> None:
         """The prompt has been computed."""
-        holdings = self._holdings
-        key = placement.told_keys[placement.told - 1] if placement.told else 0
+        key = placement.told and placement.told_keys[placement.told - 1]
         earlier = self._awaited.get(key)
         receipt = placement.receipt = (earlier and earlier.receipt) or Receipt()
-        for run in (*runs, *placement.states):
+        for run in runs + placement.states:
             run.waiting -= 1
             run.receipt = receipt
         if not (key and self.exact) or earlier or placement.lookahead != self._lookahead:
             return
+        holdings = self._holdings
         if holdings.on_gpu(key) or holdings.evicted(key, placement.evictions):
             self._announce(placement)
         else:
@@ -279,12 +290,12 @@ class CacheView(Matcher):
             placement.deadline = now + GRACE_SECS
             self._awaited[key] = placement
 
-    def _weigh(self, placement: Placement, receipt: Receipt, now: float) -> None:
+    def _weigh(self, placement: Placement, now: float) -> None:
         """Take a served prompt as evidence. Not sooner: with no stream, `prefilled` is a guess."""
         holdings, hit_key = self._holdings, placement.hit_key
         if hit_key and holdings.on_gpu(hit_key) and not holdings.evicted(hit_key, placement.evictions):
             self.trust.expect(placement.hit, placement.window)
-        if placement.is_news and receipt.missed == self._epoch:
+        if placement.is_news and placement.receipt and placement.receipt.missed == self._epoch:
             self.trust.unannounced(holdings.stores > placement.stores, now)
 
     def _find_announced(self, update: Update) -> None:

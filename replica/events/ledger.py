@@ -7,27 +7,23 @@
 - Entries smaller than a block (`--prefix-match-unit`) do not say where in a prompt they are, and are skipped.
 """
 
-from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice
 
 import msgspec
 
-from policies.index.recent import Recent
 from policies.index.updates import Change, Group, Kind, Layout, Tier, Update
 from policies.keys import KEY_VERSION, Keys
 from replica.events.naming import BadEventError, keys_of, read_tokens
-from replica.events.shapes import REMOVALS, BrokenBatchError, Hash, Removed, Stored, decode
-from replica.events.shelf import Shelf
+from replica.events.shapes import REMOVALS, STORES, BrokenBatchError, Hash, Removed, Stored, decode
+from replica.events.shelf import RETIRED, Retired, SavedShelf, Shelf, fold, unpack
 
 __all__ = ["BrokenBatchError", "Counters", "Ledger"]
 
 DUMP_VERSION = 1
 MAX_BLOCKS = 4_000_000
 """For each group and tier. Past it the oldest go: a disk tier never announces removals."""
-RETIRED = 4096
 SNAPSHOT_KEYS = 4096
 
 _GPU, _FULL = Tier.GPU, Group(Kind.FULL)
@@ -65,8 +61,8 @@ class _Dump(msgspec.Struct):
     lookahead: int
     pinned_host: bool
     groups: dict[int, Group]
-    shelves: list[Shelf]
-    retired: dict[Hash, int]
+    shelves: list[SavedShelf]
+    retired: tuple[bytes, bytes]
 
 
 class Ledger:
@@ -79,8 +75,7 @@ class Ledger:
         self._groups: dict[int, Group] = {}
         self._pinned_host = False
         self._shelves: dict[tuple[int, Tier], Shelf] = {}
-        # An offloading stub can come after the GPU copy, and with it the key, has gone.
-        self._retired: Recent[Hash, int] = Recent(RETIRED)
+        self._retired = Retired()
         self._update = Update()
 
     @property
@@ -89,10 +84,18 @@ class Ledger:
 
     @property
     def blocks(self) -> int:
-        return sum(len(shelf.held) for shelf in self._shelves.values())
+        return sum(shelf.held.size for shelf in self._shelves.values())
 
     def apply(self, payload: bytes) -> Update:
-        """Take one batch. Raises `BrokenBatchError`, with nothing changed, if it is not one."""
+        """`read` and `settle`."""
+        self.read(payload)
+        return self.settle()
+
+    def read(self, payload: bytes) -> None:
+        """Take one batch. Raises `BrokenBatchError`, with nothing changed, if it is not one.
+
+        Only `read`, `settle` and `clear` may follow it. Several batches cost less with one `settle`.
+        """
         counters = self.counters
         try:
             events, broken, unknown = decode(payload)
@@ -107,7 +110,7 @@ class Ledger:
         run: Removed | None = None
         for event in events:
             if type(event) in REMOVALS:
-                if run and event.medium == run.medium == "GPU" and event.group_idx == run.group_idx:
+                if run and event.medium == run.medium and event.group_idx == run.group_idx:
                     run.block_hashes += event.block_hashes
                     continue
                 if run:
@@ -118,18 +121,28 @@ class Ledger:
                 self._remove(run)
                 run = None
             try:
-                self._store(event) if isinstance(event, Stored) else self._clear_gpu()
+                self._store(event) if type(event) in STORES else self._clear_gpu()
             except BadEventError:
                 counters.broken_events += 1
         if run:
             self._remove(run)
-        return self._take_update()
+
+    def settle(self) -> Update:
+        """What the batches read since the last call have changed."""
+        update, self._update = self._update, Update()
+        for shelf in self._shelves.values():
+            shelf.settle()
+            self.counters.overflow += shelf.bound(self._max_blocks)
+            update.changes += shelf.take_changes()
+        if update.reset:
+            return Update(self._holdings(), reset=True, layout=self.layout, complete=self.complete)
+        return update
 
     def clear(self, complete: bool) -> Update:
         """Forget everything: `complete` if the engine restarted empty, not if events were missed."""
         self.complete = complete
         self._shelves.clear()
-        self._retired = Recent(RETIRED)
+        self._retired, self._update = Retired(), Update()
         # A restart may bring another model or block size.
         self._block_size = self._lookahead = 0
         self._groups = {}
@@ -154,8 +167,8 @@ class Ledger:
                 self._lookahead,
                 self._pinned_host,
                 self._groups,
-                list(self._shelves.values()),
-                self._retired.to_dict(),
+                [shelf.save() for shelf in self._shelves.values()],
+                self._retired.dump(),
             )
         )
 
@@ -171,8 +184,8 @@ class Ledger:
         ledger = cls()
         ledger.complete, ledger._pinned_host = dump.complete, dump.pinned_host
         ledger._block_size, ledger._lookahead, ledger._groups = dump.block_size, dump.lookahead, dump.groups
-        ledger._shelves = {(shelf.group, shelf.tier): shelf for shelf in dump.shelves}
-        ledger._retired.update(dump.retired)
+        ledger._shelves = {(one.group, one.tier): Shelf.restore(one, ledger._retired) for one in dump.shelves}
+        ledger._retired.add(*unpack(*dump.retired))
         return ledger
 
     def _store(self, event: Stored) -> None:
@@ -205,10 +218,10 @@ class Ledger:
                 self.counters.orphans += len(hashes)
             return
         self.counters.stored += len(hashes)
-        shelf = self._shelves.get((index, tier)) or self._shelves.setdefault(
-            (index, tier), Shelf(index, tier)
-        )
-        shelf.store(zip(hashes, named))  # noqa: B905 (equal by construction, and `strict` is slow)
+        shelf = self._shelves.get((index, tier))
+        if shelf is None:
+            shelf = self._shelves[index, tier] = Shelf(index, tier, self._retired)
+        shelf.store(hashes, named)
 
     def _name(self, event: Stored, tier: Tier) -> "Keys | None":
         """The keys of an event that lists all its tokens, if it says enough to make them."""
@@ -222,19 +235,20 @@ class Ledger:
         if tier is not _GPU and self._key(hashes[0]):
             return None
         parent = None
-        if event.parent_block_hash is not None and (parent := self._key(event.parent_block_hash)) is None:
+        if event.parent_block_hash is not None and not (parent := self._key(event.parent_block_hash)):
             return None
         keys = keys_of(event, parent, tokens, lookahead)
         for shelf in self._shelves.values():
             if shelf.waiting and not shelf.waiting.keys().isdisjoint(hashes):
-                shelf.name(zip(hashes, keys, strict=True))
+                shelf.name(hashes, keys)
         return keys
 
-    def _key(self, engine_hash: Hash) -> int | None:
+    def _key(self, engine_hash: Hash) -> int:
+        """0 if it has none."""
         for shelf in self._shelves.values():
-            if key := shelf.held.get(engine_hash) or shelf.went.get(engine_hash):
+            if key := shelf.key(engine_hash):
                 return key
-        return self._retired.get(engine_hash)
+        return self._retired.key(fold(engine_hash))
 
     def _remove(self, event: Removed) -> None:
         tier = _TIERS.get(event.medium)
@@ -251,15 +265,18 @@ class Ledger:
         self.complete = True
         emptied = Tier.HOST if self._pinned_host else Tier.GPU
         for at in [at for at, shelf in self._shelves.items() if shelf.tier <= emptied]:
-            self._retired.update(dict(islice(reversed(self._shelves.pop(at).held.items()), RETIRED)))
+            shelf = self._shelves.pop(at)
+            shelf.settle()
+            self._retired.add(*shelf.held.items(-RETIRED))
         self._update.reset = True
 
     def _learn_cut(self, block_size: int, lookahead: int) -> None:
         """The block size is the largest seen: what came before a larger one was parts of blocks."""
         if self._block_size:
+            self._retired = Retired()
             for at, shelf in self._shelves.items():
-                self._shelves[at] = Shelf(*at, waiting=shelf.waiting)
-            self._retired = Recent(RETIRED)
+                self._shelves[at] = Shelf(*at, self._retired)
+                self._shelves[at].waiting = shelf.waiting
             self._update.reset = True
         self._block_size, self._lookahead = block_size, lookahead
         self._update.layout = self.layout
@@ -274,21 +291,10 @@ class Ledger:
     def _holdings(self) -> list[Change]:
         changes = []
         for shelf in self._shelves.values():
-            keys = array("Q", shelf.held.values())
+            _, keys = shelf.held.items()
             for at in range(0, len(keys), SNAPSHOT_KEYS):
                 changes.append(Change(shelf.group, shelf.tier, True, keys[at : at + SNAPSHOT_KEYS]))
         return changes
-
-    def _take_update(self) -> Update:
-        update, self._update = self._update, Update()
-        for shelf in self._shelves.values():
-            self.counters.overflow += shelf.bound(self._max_blocks)
-            if shelf.came or shelf.went:
-                self._retired.update(shelf.went)
-                update.changes += shelf.take_changes()
-        if update.reset:
-            return Update(self._holdings(), reset=True, layout=self.layout, complete=self.complete)
-        return update
 
 
 @lru_cache(64)

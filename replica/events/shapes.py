@@ -81,6 +81,7 @@ class _RawBatch(Struct, array_like=True, gc=False):
     events: list[Raw]
 
 
+STORES = (StoredMap, _StoredArray)
 REMOVALS = (Removed, _RemovedArray)
 """To test a type against: `isinstance` is slow on structs."""
 Event: TypeAlias = Stored | Removed | Cleared

@@ -21,8 +21,8 @@ def test_a_key_stands_for_its_whole_prefix():
 
 
 def test_lookahead_keys_wait_for_and_cover_the_next_tokens():
-    assert len(prompt([1, 2, 3, 4]).keys(2, 1)) == 1
-    assert prompt([1, 2, 3]).keys(2, 1) != prompt([1, 2, 4]).keys(2, 1)
+    assert len(prompt([1, 2, 3, 4]).keys_ahead(2, 1)) == 1
+    assert prompt([1, 2, 3]).keys_ahead(2, 1) != prompt([1, 2, 4]).keys_ahead(2, 1)
 
 
 @pytest.mark.parametrize(("block_size", "lookahead"), [(1, 0), (4, 0), (4, 1), (5, 3)])
@@ -32,7 +32,7 @@ def test_remembered_spans_give_the_same_keys(block_size, lookahead):
     for length in (span - 1, span, span + 1, span + lookahead, 2 * span, 3 * span + 2, 4 * span, 4 * span):
         for salt in (None, "a"):
             one = prompt(tokens[:length], salt=salt)
-            assert one.keys(block_size, lookahead) == chain(one.root, one.tokens, block_size, lookahead)
+            assert one.keys_ahead(block_size, lookahead) == chain(one.root, one.tokens, block_size, lookahead)
         tokens[draw.choice([span, draw.randrange(length)])] += 1
 
 

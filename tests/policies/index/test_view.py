@@ -39,11 +39,11 @@ def test_each_tier_continues_the_one_above():
 def test_a_prompt_in_flight_is_pending_and_then_cached():
     view = CacheView()
     placement = view.place(prompt(TOKENS), 1.0)
-    assert view.match(prompt(LONGER)) == Match(pending=64, shared=64, last_used=1.0)
+    assert view.match(prompt(LONGER)) == Match(pending=64, shared=64)
     view.prefilled(placement, 2.0)
     assert view.match(prompt(LONGER)).gpu == 64
     view.release(placement, 3.0, computed=False)  # its client left, but the prompt had been computed
-    assert view.match(prompt(LONGER)) == Match(gpu=64, shared=64, last_used=3.0)
+    assert view.match(prompt(LONGER)) == Match(gpu=64, shared=64)
 
 
 def test_a_refused_prompt_leaves_only_what_was_there():
@@ -221,7 +221,9 @@ def test_placements_age_as_a_block_by_block_lru_would(seed):
         usable = keys[: max(request.length - 1, 0) // 4]
         held = next((at for at, key in enumerate(usable) if key not in blocks), len(usable))
         match = view.match(request)
-        assert (match.cached, match.last_used) == (4 * held, blocks[keys[held - 1]] if held else None)
+        assert match.cached == 4 * held
+        ages = [used for tokens, used in view.next_evicted(10_000) for _ in range(tokens // 4)]
+        assert ages == list(blocks.values())
         serve(view, request, now)
         for key in reversed(keys):
             blocks[key] = now
