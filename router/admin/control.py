@@ -57,7 +57,7 @@ class Control:
                 if name not in _LIVE_SETTINGS:
                     raise AdminError(400, f"{name} cannot be changed live{suggest(name, _LIVE_SETTINGS)}")
                 changes[name] = msgspec.convert(value, _LIVE_SETTINGS[name])
-        except msgspec.DecodeError as error:
+        except ValueError as error:
             raise AdminError(400, f"{name}: {error}") from None
         for name, value in changes.items():
             setattr(catalog.tuning, name, value)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
-from time import monotonic
+from time import monotonic, thread_time
 from typing import Annotated
 
 import msgspec
@@ -81,9 +81,9 @@ class Insight:
             except OSError as error:
                 log.error("cannot record traffic", extra={"path": str(path), "problem": error.strerror})
         while True:
-            before = monotonic()
+            before, used = monotonic(), thread_time()
             await asyncio.sleep(1)
-            self.misses.tick(monotonic() - before)
+            self.misses.tick(monotonic() - before, thread_time() - used)
 
     async def close(self) -> None:
         await self.recorder.stop()
@@ -112,7 +112,7 @@ class Insight:
     async def _start_recording(self, request: web.Request) -> web.Response:
         try:
             asked = msgspec.json.decode(await request.read() or b"{}", type=_Start)
-        except msgspec.DecodeError as error:
+        except ValueError as error:
             raise AdminError(400, f"The body may give name and duration_secs: {error}") from None
         name = f"trace-{datetime.now(UTC):%Y%m%d-%H%M%S}.jsonl" if asked.name is None else asked.name
         if not _FILE_NAME.fullmatch(name):

@@ -70,8 +70,8 @@ class Misses:
         elif look and look.likeness:
             look.likeness.mark.failed = True
 
-    def tick(self, elapsed: float) -> None:
-        self.sampler.tick(elapsed)
+    def tick(self, elapsed: float, cpu_secs: float) -> None:
+        self.sampler.tick(elapsed, cpu_secs)
         now = monotonic()
         for books in self._books.values():
             books.tick(elapsed, now)

@@ -18,7 +18,7 @@ def _new_file(path: Path) -> Path:
 
 class InsightOptions(Options, title="insight"):
     misses_cpu_percent: float = Field(
-        1, ge=0, le=100, description="of one core, for finding why the cache missed; past it, we sample"
+        3, ge=0, le=100, description="of the router's CPU time, for finding why the cache missed"
     )
     misses_memory_size: ByteSize = Field(
         ByteSize(96 << 20), description="recent prompts kept to compare with, per model (default 96MiB)"

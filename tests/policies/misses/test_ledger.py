@@ -8,7 +8,7 @@ from policies.keys import TokenPrompt
 from policies.misses.ledger import Ledger, Look
 from policies.misses.memory import Kept, Likeness, Mark
 from policies.misses.report import report
-from policies.misses.sampler import BURST_SECS, Sampler
+from policies.misses.sampler import Sampler
 from policies.target import Target
 
 TARGET = Target("http://a")
@@ -83,24 +83,32 @@ def test_a_cause_that_was_fixed_leaves_the_window():
     assert longer["causes"][0]["gpu_seconds"] == pytest.approx(200 * 8)
 
 
-def test_the_sampler_keeps_to_its_budget_and_returns_to_everything():
-    random, sampler = Random(1), Sampler(0.01)
+def sampled(sampler, secs, per_second, request_secs):
+    """The share of the CPU time that went on looks of 0.2 ms, and the rate in each second."""
+    random, spent, rates = Random(1), 0.0, []
+    for _ in range(secs):
+        for _ in range(per_second):
+            if sampler.credit <= 0:
+                sampler.passed += 1
+            elif random.getrandbits(64) < sampler.threshold:
+                sampler.charge(2e-4)
+                spent += 2e-4
+        sampler.tick(1, per_second * request_secs)
+        rates.append(sampler.rate)
+    return spent / (secs * per_second * request_secs), rates
 
-    def run(secs, per_second):
-        spent = 0.0
-        for _ in range(secs):
-            for _ in range(per_second):
-                if sampler.credit <= 0:
-                    sampler.passed += 1
-                elif random.getrandbits(64) < sampler.threshold:
-                    sampler.charge(1e-4)
-                    spent += 1e-4
-            sampler.tick(1)
-        return spent
 
-    assert run(10, 50) == pytest.approx(500e-4)
-    assert run(10, 5000) <= 0.01 * (10 + BURST_SECS) + 1e-4
-    assert run(20, 5000) == pytest.approx(0.2, rel=0.2)
-    assert sampler.rate == pytest.approx(0.02, rel=0.4)
-    run(10, 50)
-    assert sampler.rate == 1
+@pytest.mark.parametrize(("per_second", "share"), [(20, 0.03), (200, 0.03), (2000, 0.01)])
+def test_at_any_load_looks_take_a_small_share_of_the_cpu_at_a_steady_rate(per_second, share):
+    sampler = Sampler(0.03)
+    assert sampled(sampler, 10, 5, 5e-4)[1] == [1] * 10
+    sampled(sampler, 60, per_second, 5e-4)
+    spent, rates = sampled(sampler, 60, per_second, 5e-4)
+    assert spent == pytest.approx(share, rel=0.25)
+    assert max(rates) < 4 * min(rates)
+
+
+def test_the_sampler_returns_to_every_request_once_it_can_afford_them():
+    sampler = Sampler(0.03)
+    assert sampled(sampler, 20, 2000, 5e-4)[1][-1] < 0.05
+    assert sampled(sampler, 60, 5, 0.01)[1][-1] == 1

@@ -200,7 +200,7 @@ async def test_a_sample_of_conversations_tells_the_same_story():
     for rate in (1, 0.25):
         async with emulated() as router:
             sampler = router.router.insight.misses.sampler
-            sampler.threshold, sampler.tick = int(rate * 2**64), lambda elapsed: None
+            sampler.threshold, sampler.tick = int(rate * 2**64), lambda *_: None
             await play(router, bodies)
             reports.append(await misses(router))
     whole, sampled = reports
