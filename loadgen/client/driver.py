@@ -13,7 +13,7 @@ from loadgen.client.identity import Identities
 from loadgen.client.probe import Server
 from loadgen.client.prompts import PromptWriter
 from loadgen.report.runs import ClientLoad
-from loadgen.results import REFUSED, Result
+from loadgen.results import REFUSED, Result, Results
 from loadgen.workloads.base import ClosedLoop, OpenLoop, Request, Workload
 from loadgen.workloads.ideal import IdealCache
 
@@ -35,7 +35,7 @@ class Driver:
         identities: Identities,
         timeout: float,
     ) -> None:
-        self.results: list[Result] = []
+        self.results = Results()
         """Of the requests that have ended. It stays valid if `play` is cancelled."""
         self.sent = 0
         self._session = session

@@ -49,7 +49,7 @@ class LiveTest:
         replicas: Sequence[str] = (),
     ) -> Run:
         async with open_session(self.options.usual_key) as session:
-            server = await probe(session, url, self.options, self.encode)
+            server = await probe(session, url, self.options, self.encode, self.traffic.model)
             salt = salt or secrets.token_hex(8)
             writer, identities = PromptWriter(salt, self.encode), Identities(salt, self.options.tenant_keys)
             driver = Driver(session, server, writer, identities, self.options.timeout)
@@ -71,7 +71,7 @@ class LiveTest:
         return run
 
     async def kind_of(self, url: str) -> Kind:
-        async with open_session(self.options.api_key) as session:
+        async with open_session(self.options.usual_key) as session:
             return "emulated" if await is_emulated(session, url) else "real"
 
     async def _show(self, label: str, driver: Driver) -> None:

@@ -25,7 +25,9 @@ def _names_a_key(text: str) -> str:
 class ServerOptions(Options, title="requests"):
     """What any client of a server needs."""
 
-    model: str | None = Field(None, title="NAME", description="default: the first that the server lists")
+    model: str | None = Field(
+        None, title="NAME", description="default: the trace's, or the first that the server lists"
+    )
     # Not OPENAI_API_KEY: that one would go to whatever server is being tested.
     api_key: Annotated[str, AfterValidator(_fits_a_header)] | None = Field(
         default_factory=lambda: os.environ.get("KVROUTE_API_KEY"),

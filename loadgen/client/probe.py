@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import aiohttp
-import msgspec
 
 from loadgen.client.options import ClientOptions
 from loadgen.client.prompts import CHAT, COMPLETIONS, Dialect, PromptWriter
@@ -13,6 +12,7 @@ from loadgen.client.reply import Reply
 from loadgen.workloads.base import Request
 from loadgen.workloads.pieces import Encode, listed
 from replica.command.errors import UsageError, suggest
+from router.fleet.models import Served, read_models
 
 EMULATOR = "kvroute-emulator"
 _SHORT, _LONG = 8, 72
@@ -26,43 +26,38 @@ class Server(NamedTuple):
     emulated: bool
 
 
-class _Model(msgspec.Struct):
-    id: str
-    max_model_len: int | None = None
-    owned_by: str | None = None
-
-
-class _Models(msgspec.Struct):
-    data: list[_Model]
-
-
 class _Rejected(Exception):
     pass
 
 
 async def probe(
-    session: aiohttp.ClientSession, url: str, options: ClientOptions, encode: Encode | None
+    session: aiohttp.ClientSession,
+    url: str,
+    options: ClientOptions,
+    encode: Encode | None,
+    recorded: str | None,
 ) -> Server:
+    """`recorded` is the model that the traffic was for."""
+    served = await _served(session, url)
+    models = served.lengths
     try:
-        models = {model.id: model for model in await _models(session, url)}
-        name = options.model or next(iter(models), None)
+        name = options.model or (recorded if recorded in models else next(iter(models), None))
         if name is None:
             if url.endswith((CHAT, COMPLETIONS)):
                 raise UsageError(f"{url} is one endpoint; did you mean {url.rpartition('/v1/')[0]}?")
             raise UsageError(f"{url} lists no model at /v1/models; check the URL, or name one with --model")
-        model = models.get(name, _Model(name))
-        served = frozenset(() if options.model else models)
-        dialect = Dialect(name, options.prompts, served, extra=options.extra_body or {})
+        others = frozenset(() if options.model else models)
+        dialect = Dialect(name, options.prompts, others, extra=options.extra_body or {})
         dialect = await _calibrate(session, url, dialect, encode)
     except _Rejected as error:
         unknown = models and name not in models
         hint = suggest(str(name), models) if unknown else "; --model or --prompts may need another value"
         raise UsageError(f"{url} rejected a trial request: {error}{hint}") from None
-    return Server(url, dialect, model.max_model_len, model.owned_by == EMULATOR)
+    return Server(url, dialect, models.get(name), served.is_owned_by(EMULATOR))
 
 
 async def is_emulated(session: aiohttp.ClientSession, url: str) -> bool:
-    return any(model.owned_by == EMULATOR for model in await _models(session, url))
+    return (await _served(session, url)).is_owned_by(EMULATOR)
 
 
 async def _ask(
@@ -81,12 +76,8 @@ async def _ask(
         raise UsageError(f"cannot reach {url}: {str(error) or 'no answer in time'}") from None
 
 
-async def _models(session: aiohttp.ClientSession, url: str) -> list[_Model]:
-    _, body = await _ask(session, url, "/v1/models")
-    try:
-        return msgspec.json.decode(body, type=_Models).data
-    except msgspec.DecodeError:
-        return []
+async def _served(session: aiohttp.ClientSession, url: str) -> Served:
+    return read_models((await _ask(session, url, "/v1/models"))[1])
 
 
 async def _calibrate(

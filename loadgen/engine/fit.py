@@ -19,6 +19,7 @@ from loadgen.engine.regression import fit_timing
 from replica.command.errors import UsageError, suggest
 from replica.command.options import parse
 from replica.command.urls import ServerUrl
+from router.fleet.models import read_models
 from router.fleet.scrape import EngineMetrics, read_metrics
 
 _TIMEOUT = aiohttp.ClientTimeout(total=900, sock_connect=10)
@@ -37,15 +38,6 @@ class FitOptions(ServerOptions):
     longest: int = Field(default=32_768, ge=64, title="TOKENS", description="the longest cold prompt to time")
     batch: int = Field(default=64, gt=1, le=1024, title="N", description="the largest decode batch to time")
     repeats: int = Field(default=2, gt=0, title="N", description="tries of each prompt size")
-
-
-class _Model(msgspec.Struct):
-    id: str
-    max_model_len: int | None = None
-
-
-class _Models(msgspec.Struct):
-    data: list[_Model]
 
 
 def main(argv: list[str], prog: str) -> None:
@@ -118,14 +110,14 @@ async def _shape(session: aiohttp.ClientSession, options: FitOptions) -> Profile
         )
     if engine.gauges and engine.gauges.running + engine.gauges.waiting:
         raise UsageError(f"{options.url} is serving requests; it has to be idle to be timed")
-    models = {model.id: model for model in msgspec.json.decode(await get("/v1/models"), type=_Models).data}
+    models = read_models(await get("/v1/models")).lengths
     name = options.model or next(iter(models), "")
     if name not in models:
         raise UsageError(f"{options.url} does not serve {name!r}{suggest(name, models)}")
     version = msgspec.json.decode(await get("/version"), type=dict[str, str]).get("version", "")
     sparse = tuple(map(int, re.findall(r"\d+", version)[:2])) >= _SPARSE_STATES_SINCE
     blocks = engine.capacity(len(engines)) // engine.block_size
-    max_length = models[name].max_model_len or blocks * engine.block_size
+    max_length = models[name] or blocks * engine.block_size
     fields = {
         "version": VERSION,
         "name": name,

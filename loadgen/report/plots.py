@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from itertools import pairwise
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from loadgen.report.runs import Curve, Report, Run, kinds
 from loadgen.report.summary import counted
 from loadgen.report.svg import Axis, Chart, linear_axis, log_axis
 from loadgen.report.table import number, percent
-from loadgen.results import Result
+from loadgen.results import Result, Results
 
 _WINDOWS = 24
 _LEAST_PER_WINDOW = 12
@@ -112,7 +113,8 @@ def ttft_distribution(report: Report) -> Chart | None:
 
 def hit_rate_over_time(report: Report) -> Chart | None:
     known = [
-        (run, [r for r in counted(run.results, 0) if r.cached_tokens is not None]) for run in report.runs
+        (run, Results(r for r in counted(run.results, 0) if r.cached_tokens is not None))
+        for run in report.runs
     ]
     known = [(run, results) for run, results in known if results]
     if not known:
@@ -132,9 +134,10 @@ def hit_rate_over_time(report: Report) -> Chart | None:
     return chart
 
 
-def _windows(results: Sequence[Result], hit: Callable[[Result], int]) -> list[tuple[float, float]]:
+def _windows(results: Results, hit: Callable[[Result], int]) -> list[tuple[float, float]]:
     count = min(len(results), max(2, min(_WINDOWS, len(results) // _LEAST_PER_WINDOW)))
-    windows = [results[len(results) * i // count : len(results) * (i + 1) // count] for i in range(count)]
+    edges = (len(results) * n // count for n in range(count + 1))
+    windows = ([results[n] for n in range(start, end)] for start, end in pairwise(edges))
     return [
         (w[len(w) // 2].scheduled, 100 * sum(map(hit, w)) / sum(r.prompt_tokens for r in w)) for w in windows
     ]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from loadgen.report.knee import Knee
 from loadgen.report.summary import Kind, Summary, Targets
-from loadgen.results import Result
+from loadgen.results import Result, Results
 from loadgen.workloads.options import WorkloadOptions
 from replica.command.options import flag
 
@@ -30,7 +30,7 @@ class Run:
     kind: Kind
     load: float
     summary: Summary
-    results: list[Result]
+    results: Results | list[Result]
     client: ClientLoad | None = None
     whole: bool = True
     notes: list[str] = field(default_factory=list)

@@ -1,14 +1,15 @@
 """The figures of one run, live or simulated."""
 
+from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from pydantic import Field
 
-from loadgen.results import REFUSED, Result
+from loadgen.results import REFUSED, Result, Results
 from replica.command.options import Options
 
 if TYPE_CHECKING:
@@ -113,55 +114,64 @@ def is_good(result: Result, targets: Targets) -> bool:
     )
 
 
-def counted(results: Sequence[Result], warmup: float) -> list[Result]:
+def counted(results: Results | Sequence[Result], warmup: float) -> Iterator[Result]:
     """In order of sending, without the first `warmup` share."""
-    return sorted(results, key=lambda result: result.scheduled)[int(len(results) * warmup) :]
+    order = np.fromiter((result.scheduled for result in results), float).argsort(kind="stable")
+    return (results[int(index)] for index in order[int(len(results) * warmup) :])
 
 
-def summarize(results: Sequence[Result], targets: Targets, warmup: float = 0.0) -> Summary:
-    sent = counted(results, warmup)
-    done = [(r, r.ended) for r in sent if r.error is None and r.ended is not None]
-    streamed = [(r, r.first_token, ended) for r, ended in done if r.first_token is not None]
-    errors = Counter(r.error or "unfinished" for r in sent if r.error is not None or r.ended is None)
-    good = sum(is_good(result, targets) for result in sent)
-    duration = max(r.ended or r.scheduled for r in sent) - sent[0].scheduled if sent else 0.0
-    sending = _sending_time(sent, [ended - r.scheduled for r, ended in done]) or duration
-
-    prompt, decode = sum(r.prompt_tokens for r, _ in done), sum(r.output_tokens for r, _ in done)
-    hits = [r.cached_tokens for r, _ in done if r.cached_tokens is not None]
-    cached = sum(hits) if hits else None
+def summarize(results: Results | Sequence[Result], targets: Targets, warmup: float = 0.0) -> Summary:
+    times, ttfts, tpots, latencies, holds = (array("d") for _ in range(5))
+    errors, replicas = Counter[str](), Counter[str]()
+    good = prompt = decode = ideal = 0
+    cached: int | None = None
+    end = 0.0
+    for r in counted(results, warmup):
+        times.append(r.scheduled)
+        holds.append(r.held)
+        end = max(end, r.ended or r.scheduled)
+        if r.replica is not None:
+            replicas[r.replica] += 1
+        if r.error is not None or r.ended is None:
+            errors[r.error or "unfinished"] += 1
+            continue
+        good += is_good(r, targets)
+        prompt += r.prompt_tokens
+        decode += r.output_tokens
+        ideal += r.ideal_cached_tokens
+        latencies.append(r.ended - r.scheduled)
+        if r.cached_tokens is not None:
+            cached = (cached or 0) + r.cached_tokens
+        if r.first_token is not None:
+            ttfts.append(r.first_token - r.scheduled)
+            if r.output_tokens > 1:
+                tpots.append((r.ended - r.first_token) / (r.output_tokens - 1))
+    duration, e2e = end - times[0] if times else 0.0, Spread.of(latencies)
+    # Waiting for the last replies would dilute the rate, but a burst cannot be quicker than a reply.
+    sending = max(times[-1] - times[0] if times else 0.0, e2e.p50 or 0.0) or duration
     return Summary(
-        requests=len(sent),
-        completed=len(done),
+        requests=len(times),
+        completed=len(latencies),
         good=good,
         errors=errors.total(),
         refused=errors[REFUSED],
         error_kinds=dict(errors.most_common()),
         duration_s=duration,
-        offered_rate=_ratio(len(sent), sending),
-        good_share=_ratio(good, len(sent)),
+        offered_rate=_ratio(len(times), sending),
+        good_share=_ratio(good, len(times)),
         goodput=_ratio(good, sending),
-        throughput=_ratio(len(done), duration),
+        throughput=_ratio(len(latencies), duration),
         prompt_tokens_per_s=_ratio(prompt, duration),
         output_tokens_per_s=_ratio(decode, duration),
-        ttft_s=Spread.of([first - r.scheduled for r, first, _ in streamed]),
-        tpot_s=Spread.of(
-            [(end - first) / (r.output_tokens - 1) for r, first, end in streamed if r.output_tokens > 1]
-        ),
-        e2e_s=Spread.of([ended - r.scheduled for r, ended in done]),
-        held_s=Spread.of([r.held for r in sent]),
+        ttft_s=Spread.of(ttfts),
+        tpot_s=Spread.of(tpots),
+        e2e_s=e2e,
+        held_s=Spread.of(holds),
         tokens=Tokens(prompt + decode, prompt, cached, None if cached is None else prompt - cached, decode),
         hit_rate=None if cached is None else _ratio(cached, prompt),
-        ideal_hit_rate=sum(r.ideal_cached_tokens for r, _ in done) / prompt if prompt else None,
-        replica_requests=dict(sorted(Counter(r.replica for r in sent if r.replica is not None).items())),
+        ideal_hit_rate=ideal / prompt if prompt else None,
+        replica_requests=dict(sorted(replicas.items())),
     )
-
-
-def _sending_time(sent: Sequence[Result], latencies: Sequence[float]) -> float:
-    """Waiting for the last replies would dilute the rate, but a burst cannot be quicker than a reply."""
-    if not sent:
-        return 0.0
-    return max(sent[-1].scheduled - sent[0].scheduled, float(np.median(latencies)) if latencies else 0.0)
 
 
 def _ratio(part: float, whole: float) -> float:

@@ -64,6 +64,8 @@ class Traffic(NamedTuple):
     duration: float = math.inf
     scalable: bool = True
     """False for a trace that is one burst, which is the same at any rate."""
+    model: str | None = None
+    """The one that it was recorded on."""
 
     @property
     def unit(self) -> str:

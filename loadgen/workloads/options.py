@@ -53,6 +53,9 @@ class WorkloadOptions(Options, title="workload"):
     trace_block_size: int = Field(
         512, gt=0, title="TOKENS", description="tokens per hash id, where Mooncake rows do not say"
     )
+    trace_model: str | None = Field(
+        None, title="NAME", description="of a recording of several, the one to play"
+    )
     tokenizer: str | None = Field(
         None, title="NAME_OR_FOLDER", description="counts real text; without one, 4 bytes are a token"
     )
@@ -88,8 +91,11 @@ def open_traffic(options: WorkloadOptions, *, keep: bool = False, read_ahead: bo
         common_prefix=options.common_prefix,
         longest=(options.max_context or math.inf) / options.length_scale,
         encode=options.encode(),
+        model=options.trace_model,
     )
     trace = read_trace(options.trace, settings)
+    if options.trace_model and not trace.model:
+        raise UsageError(f"--trace-model is for the router's recordings, and {options.trace} is not one")
     if trace.timed:
         return _timed(options.trace, trace, options, keep)
     return _recorded(options.trace, trace, options, keep, read_ahead)
@@ -108,7 +114,11 @@ def _session(requests: Iterable[Request], options: WorkloadOptions) -> list[Requ
 
 
 def _nothing_left(name: object, options: WorkloadOptions) -> UsageError:
-    given = {"--skip": options.skip, "--max-context": options.max_context}
+    given = {
+        "--skip": options.skip,
+        "--max-context": options.max_context,
+        "--trace-model": options.trace_model,
+    }
     flags = " and ".join(flag for flag in given if given[flag])
     return UsageError(f"{name} has no requests left after {flags}" if flags else f"{name} holds no requests")
 
@@ -184,4 +194,4 @@ def _timed(path: Path, trace: Trace, options: WorkloadOptions, keep: bool) -> Tr
         return Replay(recorded, start, own / load, until)
 
     closed, load = bool(options.users), options.users or options.rate or own
-    return Traffic(path.name, closed, load, build, count, until, scalable=closed or end > start)
+    return Traffic(path.name, closed, load, build, count, until, closed or end > start, trace.model)

@@ -35,7 +35,15 @@ class Served:
 
     @property
     def is_sglang(self) -> bool:
-        return any(card.get("owned_by") == "sglang" for card in self.cards)
+        return self.is_owned_by("sglang")
+
+    @property
+    def lengths(self) -> dict[str, int | None]:
+        """The context of each name, adapters too. A router lists several models, which may differ."""
+        return {card["id"]: card.get("max_model_len") for card in self.cards}
+
+    def is_owned_by(self, owner: str) -> bool:
+        return any(card.get("owned_by") == owner for card in self.cards)
 
 
 def read_models(body: bytes) -> Served:

@@ -51,6 +51,7 @@ class Rows:
         row = {
             "version": VERSION,
             "timestamp": round(served.secs * 1000, 1),
+            "model": served.model or None,
             "input_length": served.prompt.length,
             "output_length": served.output_tokens,
             "stream": served.streamed,

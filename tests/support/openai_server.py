@@ -14,6 +14,7 @@ PROBES = 2
 @dataclass
 class PlainServer:
     context: int | None = None
+    models: tuple = ("plain",)
     unknown_fields: tuple = ()
     api_key: str | None = None
     first_token_secs: float = 0.0
@@ -42,7 +43,9 @@ class PlainServer:
     async def _models(self, request):
         if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":
             raise web.HTTPUnauthorized
-        return web.json_response({"data": [{"id": "plain", "max_model_len": self.context}]})
+        return web.json_response(
+            {"data": [{"id": name, "max_model_len": self.context} for name in self.models]}
+        )
 
     async def _admit(self, request):
         if self.in_flight == self.most_at_once:

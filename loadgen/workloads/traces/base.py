@@ -22,6 +22,8 @@ class Settings(NamedTuple):
     longest: float
     """A reader may pass over requests of more tokens than this, to save work."""
     encode: Encode | None
+    model: str | None = None
+    """Of a trace that names several, the one to play."""
 
 
 class Recording(NamedTuple):
@@ -38,3 +40,4 @@ class Trace(NamedTuple):
     """Whether `time` is on one clock for the whole trace, rather than a pause."""
     ramp: float = 0.0
     """Users start within this many seconds."""
+    model: str | None = None

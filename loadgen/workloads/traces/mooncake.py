@@ -20,6 +20,7 @@ class _Row(msgspec.Struct):
     output_length: Tokens
     hash_ids: list[int]
     version: int = VERSION
+    model: str | None = None
     block_size: PositiveTokens | None = None
     tenant: str | int | None = None
     session_id: str | int | None = None
@@ -27,11 +28,21 @@ class _Row(msgspec.Struct):
 
 
 def read(first: Row, rows: Iterator[Row], settings: Settings) -> Trace:
-    return Trace((Recording([_request(row, n, settings)]) for n, row in enumerate(rows)), timed=True)
+    model = settings.model or first.decode(_Row).model
+    return Trace(_recordings(rows, model, settings), timed=True, model=model)
 
 
-def _request(row: Row, number: int, settings: Settings) -> Request:
-    entry = row.decode(_Row)
+def _recordings(rows: Iterator[Row], model: str | None, settings: Settings) -> Iterator[Recording]:
+    """Each model has replicas of its own, so traffic for two is never played as one's."""
+    for number, row in enumerate(rows):
+        entry = row.decode(_Row)
+        if entry.model == model:
+            yield Recording([_request(row, entry, number, settings)])
+        elif not settings.model:
+            raise row.error(f"model: {entry.model!r} follows {model!r}; choose one with --trace-model")
+
+
+def _request(row: Row, entry: _Row, number: int, settings: Settings) -> Request:
     if entry.version > VERSION:
         raise row.error(f"version: {entry.version} is newer than this release reads ({VERSION})")
     length, block = entry.input_length, entry.block_size or settings.block_size

@@ -21,12 +21,12 @@ from tests.support.traffic import jsonl, mooncake_row, request
 TOKEN = event({"choices": [{"delta": {"content": "x"}}]})
 
 
-async def play(url, requests, users=0, **options):
+async def play(url, requests, users=0, recorded_on=None, **options):
     def recorded():
         return iter(requests)
 
     workload = Workers(recorded, users, 60) if users else Replay(recorded, 0, 1, 60)
-    traffic = Traffic("test", bool(users), 1, lambda _: workload)
+    traffic = Traffic("test", bool(users), 1, lambda _: workload, model=recorded_on)
     return await LiveTest(traffic, ClientOptions(**options), Targets(), 0, progress_bars()).run(
         "it", url, 1, None
     )
@@ -41,6 +41,13 @@ async def test_the_server_counts_the_stated_tokens(form):
     counts = [(r.prompt_tokens, r.output_tokens, r.ideal_cached_tokens, r.error) for r in run.results]
     assert counts == [(100, 6, 0, None), (150, 4, 100, None)]
     assert (run.kind, run.summary.hit_rate) == ("real", None)
+
+
+@pytest.mark.parametrize(("recorded_on", "listed"), [("plain", ("other", "plain")), ("gone", ("plain",))])
+async def test_a_recording_goes_to_its_own_model_if_the_server_has_it(recorded_on, listed):
+    async with PlainServer(models=listed).running() as server:
+        run = await play(server.url, [request((1, 20))], recorded_on=recorded_on)
+    assert (run.summary.completed, server.bodies[-1]["model"]) == (1, "plain")
 
 
 async def test_the_role_chunk_is_not_the_first_token():

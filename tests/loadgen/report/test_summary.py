@@ -1,10 +1,11 @@
+import tracemalloc
 from types import SimpleNamespace
 
 import pytest
 
 from loadgen.report.knee import find_knee
 from loadgen.report.summary import Targets, is_good, summarize
-from loadgen.results import Result
+from loadgen.results import Result, Results
 
 TARGETS = Targets(ttft_s=2, tpot_s=0.1)
 
@@ -78,3 +79,18 @@ def test_the_knee_is_found_from_either_side(start, whole):
 def test_a_knee_out_of_reach_is_only_a_bound():
     never, always = find_knee(fleet(0.1), 8, whole=True), find_knee(fleet(1e9), 1, most_runs=3)
     assert (never.load, never.found, always.load, always.found) == (0, False, 2.25, False)
+
+
+def test_results_are_packed_once_they_have_ended_and_lose_nothing():
+    plain = [result(at / 3, replica="http://10.0.0.5:8000", cached_tokens=at or None) for at in range(2000)]
+    late = Result(0.5, 9, tenant="a")
+    packed = Results([late, *plain[:-1]])
+    late.ended, late.error = 7.0, "timeout"
+    packed.append(plain[-1])
+    assert (list(packed), packed[-1]) == ([late, *plain], plain[-1])
+    assert summarize(packed, TARGETS, 0.1) == summarize([late, *plain], TARGETS, 0.1)
+    tracemalloc.start()
+    again = Results(packed)
+    size, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert size < 100 * len(again)

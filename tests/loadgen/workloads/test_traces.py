@@ -296,3 +296,13 @@ def test_public_traces_have_their_known_hit_rates(shared_data, name, options, co
 def test_a_missing_tokenizer_folder_is_not_taken_for_a_hub_name(tmp_path):
     with pytest.raises(UsageError, match=r"there is no .*absent"):
         WorkloadOptions(tokenizer=str(tmp_path / "absent")).encode()
+
+
+def test_a_recording_of_several_models_is_played_one_model_at_a_time(save):
+    trace = save(jsonl([row | {"model": model} for row, model in zip(ROWS, "aba", strict=True)]))
+    with pytest.raises(UsageError, match="line 2: model: 'b' follows 'a'; choose one with --trace-model"):
+        played(trace=trace)
+    assert [r.prompt_tokens for r in played(trace=trace, trace_model="a")] == [1000, 1536]
+    assert open_traffic(WorkloadOptions(trace=trace, trace_model="b")).model == "b"
+    with pytest.raises(UsageError, match="no requests left after --trace-model"):
+        played(trace=trace, trace_model="c")

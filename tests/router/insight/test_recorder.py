@@ -57,7 +57,7 @@ async def test_it_starts_and_stops_live_holds_no_text_and_overwrites_nothing(tmp
     (one,), (other,) = map(rows, paths)
     assert "secret" not in str(one)
     assert "alice" not in str(one)
-    assert one["version"] == 1
+    assert (one["version"], one["model"]) == (1, "m")
     assert len(one["hash_ids"]) == one["input_length"] // one["block_size"] > 0
     assert set(one["hash_ids"]).isdisjoint(other["hash_ids"])  # each recording has its own secret
 
