@@ -110,7 +110,8 @@ class Replicas(Options, title="replicas"):
 
 class Routing(Options, title="routing"):
     policy: Annotated[str, AfterValidator(_policy)] = Field(
-        "cache_aware", description="also round_robin, random, least_load, power_of_two, consistent_hash"
+        "cache_aware",
+        description="cache_aware, round_robin, random, least_load, power_of_two or consistent_hash",
     )
     max_hold_secs: NonNegativeFloat = Field(45, description="longest wait in the router; 0 never holds")
     ttft_target_secs: PositiveFloat | None = Field(

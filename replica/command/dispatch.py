@@ -16,6 +16,7 @@ class Command(NamedTuple):
 
 def dispatch(prog: str, about: str, commands: dict[str, Command], argv: list[str]) -> NoReturn:
     name = argv[0] if argv else "--help"
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         if name in ("-h", "--help"):
             rows = "".join(f"\n  {word:<10}{command.summary}" for word, command in commands.items())

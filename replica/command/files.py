@@ -8,6 +8,8 @@ import yaml
 
 from replica.command.errors import UsageError
 
+_UNSEEN = {"\t": "tabs", "\N{NO-BREAK SPACE}": "no-break spaces"}
+
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -39,8 +41,11 @@ def read_yaml(path: Path, *, as_text: bool = False) -> dict[Any, Any]:
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{path}{line}: {error.problem}") from None
+        mark = error.problem_mark
+        line = f", line {mark.line + 1}" if mark else ""
+        unseen = [name for char, name in _UNSEEN.items() if mark and char in (mark.buffer or "")]
+        hint = f"; the file has {' and '.join(unseen)}, where YAML wants plain spaces" if unseen else ""
+        raise UsageError(f"{path}{line}: {error.problem}{hint}") from None
     except yaml.YAMLError:
         raise UsageError(f"{path} is not UTF-8 text") from None
     if document is not None and not isinstance(document, dict):

@@ -182,7 +182,8 @@ def _add_fields(parser: argparse.ArgumentParser, model: type[Options]) -> None:
         title = owner.model_config.get("title")  # type: ignore[attr-defined]
         if title not in sections:
             sections[title] = parser.add_argument_group(title)
-        metavar, text = field.title or name.rpartition("_")[2].upper(), _help(field)
+        metavar = field.title or name.rpartition("_")[2].upper()
+        text = _help(field, positional=name in model.positional)
         names = dict.fromkeys((flag(name), *model.other_names.get(name, ())))
         if name in model.positional:
             count = "*" if _is_list(field) else None if field.is_required() else "?"
@@ -199,7 +200,7 @@ def _add_fields(parser: argparse.ArgumentParser, model: type[Options]) -> None:
             sections[title].add_argument(*names, dest=name, metavar=metavar, help=text)
 
 
-def _help(field: FieldInfo) -> str:
+def _help(field: FieldInfo, *, positional: bool) -> str:
     if field.description is None:
         return argparse.SUPPRESS
     text = field.description
@@ -211,6 +212,10 @@ def _help(field: FieldInfo) -> str:
             if isinstance(field.default, float)
             else f" (default {field.default})"
         )
+    elif field.default is True:
+        text += " (default on)"
+    elif field.is_required() and not positional:
+        text += " (required)"
     return text.replace("%", "%%")
 
 

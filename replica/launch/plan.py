@@ -33,7 +33,7 @@ _OURS = {
 class EngineOptions(Options, title="engine"):
     model: str = Field(CPU_MODEL, description="a name on Hugging Face, or a folder")
     cpu: bool = Field(False, description="use the CPU engine even if there are GPUs")
-    host_offloading: bool = Field(True, description="on GPUs, also cache in host memory (default on)")
+    host_offloading: bool = Field(True, description="on GPUs, also cache in host memory")
     start_timeout_secs: PositiveFloat = Field(
         1800, description="give up on a replica that takes longer to start"
     )

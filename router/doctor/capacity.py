@@ -9,14 +9,13 @@ from router.insight.misses import Misses
 
 LEAST_REQUESTS = 20
 FULL = 0.5
-_NEEDS_TRAFFIC = "It takes traffic through a running router to tell."
 
 
 def working_set(fleet: Fleet, misses: Misses | None) -> Iterator[Finding]:
     reports = {model: misses.report(model) for model in fleet.catalog.dispatchers} if misses else {}
     judged = {m: r for m, r in reports.items() if r["requests"] * (r["sampled"] or 0) >= LEAST_REQUESTS}
     if not judged:
-        yield skipped(_NEEDS_TRAFFIC)
+        yield skipped(f"It takes {LEAST_REQUESTS} requests through a running router to tell.")
     for model, report in judged.items():
         caches = [engine.cache for engine in fleet.engines if engine.dispatcher.model == model]
         # A restart or a reset loses prompts too, and leaves room to spare.
@@ -51,4 +50,4 @@ def tiers(fleet: Fleet) -> Iterator[Finding]:
         elif engine.tally.requests:
             yield ok("No fetch from host memory or disk has been slower than recomputing.", engine.name)
         else:
-            yield skipped(_NEEDS_TRAFFIC, engine.name)
+            yield skipped("It takes traffic through a running router to tell.", engine.name)
