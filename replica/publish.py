@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field, SecretStr, model_validator
 from replica.command.logs import LogOptions, start_logging
 from replica.command.options import parse
 from replica.command.urls import ServerUrl
-from replica.events.pacing import heed_cancellation
+from replica.events.pacing import GATHER_SECS, heed_cancellation
 from replica.events.sources import Endpoint, EventSource, boot_time, discover, from_flags
 from replica.store.connection import RedisUrl, connect
 
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# A router counts its own placements meanwhile, so this delay does not send a prompt astray.
-_GATHER_SECS = 0.05
 _POLL_SECS = 0.25
 _REDISCOVER_SECS = 5.0
 
@@ -150,7 +148,7 @@ class _Ranks:
             counts,
             ask_boot=partial(boot_time, self._client, self._url),
             is_up=self._is_up,
-            gather_secs=_GATHER_SECS,
+            gather_secs=lambda: GATHER_SECS,
             progress=await writer.restore(can_replay=source.replay_endpoint is not None),
         )
         heed_cancellation()

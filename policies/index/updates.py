@@ -53,3 +53,7 @@ class Update:
     """Set when it is first known, when it grows, and in every snapshot."""
     complete: bool | None = None
     """Whether the updates so far tell the whole cache: not after a late attach or a gap. None: unchanged."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.changes or self.reset or self.layout or self.complete is not None)

@@ -8,16 +8,17 @@
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 
 import msgspec
 
 from policies.index.updates import Change, Group, Kind, Layout, Tier, Update
 from policies.keys import KEY_VERSION, Keys
+from replica.events.counters import Counters
 from replica.events.naming import BadEventError, keys_of, read_tokens
 from replica.events.shapes import REMOVALS, STORES, BrokenBatchError, Hash, Removed, Stored, decode
 from replica.events.shelf import RETIRED, Retired, SavedShelf, Shelf, fold, unpack
+from replica.events.usual import Usual
 
 __all__ = ["BrokenBatchError", "Counters", "Ledger"]
 
@@ -36,22 +37,6 @@ _TIERS = {
     "DISK": Tier.DISK,
 }
 _TIERS |= {medium.lower(): tier for medium, tier in _TIERS.items() if medium}
-
-
-@dataclass(slots=True)
-class Counters:
-    batches: int = 0
-    broken_batches: int = 0
-    broken_events: int = 0
-    ignored_events: int = 0
-    """Of a type or medium that we do not know, or for part of a block."""
-    stored: int = 0
-    removed: int = 0
-    clears: int = 0
-    orphans: int = 0
-    """Blocks whose parent was never announced to us."""
-    overflow: int = 0
-    """Blocks forgotten to stay within bounds."""
 
 
 class _Dump(msgspec.Struct):
@@ -77,6 +62,7 @@ class Ledger:
         self._shelves: dict[tuple[int, Tier], Shelf] = {}
         self._retired = Retired()
         self._update = Update()
+        self._usual: Usual | None = None
 
     @property
     def layout(self) -> Layout | None:
@@ -106,26 +92,17 @@ class Ledger:
         counters.broken_events += broken
         counters.ignored_events += unknown
 
-        # The GPU removes one hash per event, so a run of like removals is taken as one.
-        run: Removed | None = None
-        for event in events:
+        rest = iter(events)
+        while (event := self._usual.take(rest, counters) if self._usual else next(rest, None)) is not None:
             if type(event) in REMOVALS:
-                if run and event.medium == run.medium and event.group_idx == run.group_idx:
-                    run.block_hashes += event.block_hashes
-                    continue
-                if run:
-                    self._remove(run)
-                run = event
-                continue
-            if run:
-                self._remove(run)
-                run = None
-            try:
-                self._store(event) if type(event) in STORES else self._clear_gpu()
-            except BadEventError:
-                counters.broken_events += 1
-        if run:
-            self._remove(run)
+                self._remove(event)
+            elif type(event) in STORES:
+                try:
+                    self._store(event)
+                except BadEventError:
+                    counters.broken_events += 1
+            else:
+                self._clear_gpu()
 
     def settle(self) -> Update:
         """What the batches read since the last call have changed."""
@@ -143,6 +120,7 @@ class Ledger:
         self.complete = complete
         self._shelves.clear()
         self._retired, self._update = Retired(), Update()
+        self._usual = None
         # A restart may bring another model or block size.
         self._block_size = self._lookahead = 0
         self._groups = {}
@@ -189,6 +167,7 @@ class Ledger:
         return ledger
 
     def _store(self, event: Stored) -> None:
+        self._usual = None
         tier = _TIERS.get(event.medium)
         if tier is None:
             self.counters.ignored_events += 1
@@ -222,12 +201,16 @@ class Ledger:
         if shelf is None:
             shelf = self._shelves[index, tier] = Shelf(index, tier, self._retired)
         shelf.store(hashes, named)
+        waiting = any(one.waiting for one in self._shelves.values())
+        if keys and tier is _GPU and not (self._lookahead or waiting):
+            self._usual = Usual(event, shelf)
 
     def _name(self, event: Stored, tier: Tier) -> "Keys | None":
         """The keys of an event that lists all its tokens, if it says enough to make them."""
         hashes = event.block_hashes
         tokens, lookahead = read_tokens(event)
-        if event.block_size > self._block_size and (tier is _GPU or not self._block_size):
+        # Only the GPU's: LMCache and others announce chunks of many blocks.
+        if tier is _GPU and event.block_size > self._block_size:
             self._learn_cut(event.block_size, lookahead)
         if event.block_size != self._block_size or lookahead != self._lookahead:
             return None
@@ -262,7 +245,7 @@ class Ledger:
     def _clear_gpu(self) -> None:
         """vLLM's reset leaves offloaded blocks in place. SGLang's also empties its pinned host pool."""
         self.counters.clears += 1
-        self.complete = True
+        self.complete, self._usual = True, None
         emptied = Tier.HOST if self._pinned_host else Tier.GPU
         for at in [at for at, shelf in self._shelves.items() if shelf.tier <= emptied]:
             shelf = self._shelves.pop(at)

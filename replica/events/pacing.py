@@ -3,6 +3,8 @@
 import asyncio
 import time
 
+GATHER_SECS = 0.05
+"""The longest that batches wait to be taken together. Meanwhile a router goes by its own placements."""
 _SLICE_SECS = 0.002
 _slice_ends = 0.0
 
@@ -18,6 +20,11 @@ async def breathe() -> None:
         await asyncio.sleep(0)
         if _slice_ends == ended:
             _slice_ends = time.monotonic() + _SLICE_SECS
+
+
+def has_breath() -> bool:
+    """Whether `breathe` would return at once."""
+    return time.monotonic() < _slice_ends
 
 
 def heed_cancellation() -> None:

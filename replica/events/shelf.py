@@ -74,7 +74,7 @@ class SavedShelf(Struct, array_like=True):
 
 
 class Shelf:
-    __slots__ = ("_came", "_changes", "_gone", "_retired", "_spare", "group", "held", "tier", "waiting")
+    __slots__ = ("_changes", "_retired", "_spare", "came", "gone", "group", "held", "tier", "waiting")
 
     def __init__(self, group: int, tier: Tier, retired: Retired) -> None:
         self.group, self.tier, self._retired = group, tier, retired
@@ -84,19 +84,19 @@ class Shelf:
         """Copies beyond the first. Only the GPU has any."""
         self.waiting: dict[Hash, int] = {}
         """Copies of hashes that have no key yet."""
-        self._gone: list[Hash] = []
-        self._came: dict[Hash, int] = {}
-        """Not yet in `held`. They are taken to have come after all that are `_gone`."""
+        self.gone: list[Hash] = []
+        self.came: dict[Hash, int] = {}
+        """Not yet in `held`. They are taken to have come after all that are `gone`."""
         self._changes: list[Change] = []
 
     def key(self, engine_hash: Hash) -> int:
         """0 if it has none."""
-        return self._came.get(engine_hash) or self.held.values[self.held.position(fold(engine_hash))]
+        return self.came.get(engine_hash) or self.held.values[self.held.position(fold(engine_hash))]
 
     def store(self, hashes: list[Hash], keys: Iterable[int]) -> None:
         """A hash whose key is 0 waits for one."""
-        came = self._came
-        for engine_hash, key in zip(hashes, keys):  # noqa: B905 (equal by construction, and `strict` is slow)
+        came = self.came
+        for engine_hash, key in zip(hashes, keys, strict=True):
             if not key:
                 self.waiting[engine_hash] = 1 if self.tier else self.waiting.get(engine_hash, 0) + 1
                 continue
@@ -111,23 +111,23 @@ class Shelf:
                 self.store([engine_hash] * copies, [key] * copies)
 
     def remove(self, hashes: list[Hash]) -> None:
-        if self.waiting:
-            hashes = [engine_hash for engine_hash in hashes if not _count_down(self.waiting, engine_hash)]
-        if self._came and not self._came.keys().isdisjoint(hashes):
-            self.settle()
-        self._gone += hashes
+        for engine_hash in hashes:
+            if engine_hash in self.came:
+                self.settle()
+            if not (self.waiting and _count_down(self.waiting, engine_hash)):
+                self.gone.append(engine_hash)
 
     def settle(self) -> None:
         """Bring `held` up to date."""
-        if self._gone:
-            words = _fold_all(self._gone)
-            self._gone.clear()
+        if self.gone:
+            words = _fold_all(self.gone)
+            self.gone.clear()
             if self._spare and not self._spare.keys().isdisjoint(words):
                 words = array("Q", [word for word in words if not _count_down(self._spare, word)])
             self._drop(words)
-        if self._came:
-            words, keys = _fold_all(list(self._came)), array("Q", list(self._came.values()))
-            self._came.clear()
+        if self.came:
+            words, keys = _fold_all(list(self.came)), array("Q", list(self.came.values()))
+            self.came.clear()
             known = self.held.add(words, keys)
             for index in () if self.tier else known:
                 self._spare[words[index]] = self._spare.get(words[index], 0) + 1

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _TCP = re.compile(r"tcp://(?P<host>\[[0-9A-Fa-f:.]+\]|[\w.-]+|\*|::):(?P<port>[0-9]{1,5})", re.ASCII)
 _WILDCARDS = ("*", "::", "[::]")
-_BOOT = re.compile(rb"^process_start_time_seconds(?:\{[^}\n]*\})? +([0-9][0-9.]*(?:[eE]\+?[0-9]+)?)", re.M)
+_STARTED = re.compile(rb"\nprocess_start_time_seconds(?:\{.*\})? +([0-9]+(?:\.[0-9]*)?(?:[eE]\+?[0-9]+)?)")
 _TIMEOUT_SECS = 5.0
 _MAX_RANKS = 1024
 
@@ -124,16 +124,21 @@ async def discover(client: "httpx.AsyncClient", url: str) -> dict[int, EventSour
     return sources
 
 
+def started_at(metrics: bytes) -> float | None:
+    """When the process that gave these metrics started, if they say. It differs for each boot."""
+    found = _STARTED.search(b"\n" + metrics)
+    return float(found[1]) if found else None
+
+
 async def boot_time(client: "httpx.AsyncClient", url: str) -> float | None:
     """When the server's process started, if it answers and says."""
     import httpx
 
     try:
         reply = await client.get(f"{url}/metrics", timeout=_TIMEOUT_SECS, follow_redirects=False)
-        found = _BOOT.search(reply.content)
-        return float(found[1]) if found else None
-    except (httpx.HTTPError, ValueError):
+    except httpx.HTTPError:
         return None
+    return started_at(reply.content)
 
 
 async def _ask(client: "httpx.AsyncClient", url: str, shape: Any) -> Any:

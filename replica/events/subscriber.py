@@ -11,7 +11,7 @@ import zmq
 
 from policies.index.updates import Update
 from replica.events.ledger import BrokenBatchError, Ledger
-from replica.events.pacing import breathe, heed_cancellation
+from replica.events.pacing import breathe, has_breath, heed_cancellation
 from replica.events.sequence import Counts, Position, Sequence, Step
 from replica.events.sockets import Batch, NoReplayError, Notice, Stream, replay
 from replica.events.sources import EventSource
@@ -63,7 +63,7 @@ class Subscriber:
         is_up: Callable[[], Awaitable[bool]] = _taken_as_up,
         progress: Progress | None = None,
         caught_up: asyncio.Event | None = None,
-        gather_secs: float = 0,
+        gather_secs: Callable[[], float] | None = None,
     ) -> None:
         """With `gather_secs`, batches that follow closely are taken together: waking costs more than one."""
         self._gather_secs = gather_secs
@@ -88,12 +88,15 @@ class Subscriber:
         with closing(await self._meet()) as stream:
             await self._on_connect()
             while True:
-                heed_cancellation()
-                match await stream.receive(FIRST_CHECK_SECS):
-                    case Batch() as batch if self._connected:
-                        await self._on_batch(batch)
-                        if self._gather_secs and self._loaded and not stream.has_more:
-                            await asyncio.sleep(self._gather_secs)
+                news = await stream.receive(FIRST_CHECK_SECS)
+                if isinstance(news, Batch) and self._connected:
+                    await self._on_batch(news)
+                    if has_breath() and stream.has_more:
+                        continue  # no other task runs before the next batch, so one update can tell of both
+                self._tell()
+                match news:
+                    case Batch() if self._gather_secs and self._loaded and not stream.has_more:
+                        await asyncio.sleep(self._gather_secs())
                     case Notice.CONNECTED:
                         await self._on_connect()
                     case Notice.DISCONNECTED if self._connected:
@@ -103,6 +106,7 @@ class Subscriber:
                 if self._connected:
                     await self._check(stream)
                 await breathe()
+                heed_cancellation()
 
     async def _meet(self) -> Stream:
         """A stream with the engine at its other end.
@@ -166,12 +170,14 @@ class Subscriber:
         for batch in stream.queued():
             if self._source.replay_endpoint is None:
                 self._take(self._sequence.live(*batch, can_replay=False), batch)
+                self._tell()
             await breathe()
 
     async def _on_batch(self, batch: Batch) -> None:
         restarts = self._counts.restarts
         step = self._sequence.live(*batch, can_replay=self._source.replay_endpoint is not None)
         if step is Step.REPLAY:
+            self._tell()
             step = self._sequence.live_again(*batch, answered=await self._replay())
         self._take(step, batch)
         if self._counts.restarts != restarts:
@@ -222,6 +228,7 @@ class Subscriber:
                 if step is Step.REPLAY:
                     break
                 self._take(step, batch)
+                self._tell()
                 await breathe()
             else:
                 step = self._sequence.replay_ended()
@@ -230,6 +237,7 @@ class Subscriber:
         return step is not Step.REPLAY
 
     def _take(self, step: Step, batch: Batch) -> None:
+        """`_tell` must follow before any other task runs, since a checkpoint may be taken then."""
         if step is Step.SKIP:
             return
         if step is not Step.APPLY:
@@ -239,7 +247,7 @@ class Subscriber:
         self._counts.batches += 1
         broken_events = self._ledger.counters.broken_events
         try:
-            update = self._ledger.apply(batch.payload)
+            self._ledger.read(batch.payload)
         except BrokenBatchError as error:
             self._count_broken(str(error))
             return
@@ -250,7 +258,10 @@ class Subscriber:
             return
         if self._ledger.counters.broken_events > broken_events:
             self._count_broken("some of its events are malformed")
-        if self._loaded:
+
+    def _tell(self) -> None:
+        update = self._ledger.settle()
+        if self._loaded and not update.is_empty:
             self._sink.apply(update)
 
     def _start_over(self, *, restarted: bool) -> None:

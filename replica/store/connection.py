@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 TIMEOUT_SECS = 2.0
+_MAX_CONNECTIONS = 1024
+"""A publisher may use one for each rank. redis-py fails a command past its own limit, which is 100."""
 
 
 def connect(url: str, password: str | None = None) -> "Redis":
@@ -26,6 +28,7 @@ def connect(url: str, password: str | None = None) -> "Redis":
         # A Kubernetes secret made from a file often ends in a newline.
         password=password.rstrip("\r\n") if password else None,
         protocol=2,
+        max_connections=_MAX_CONNECTIONS,
         socket_timeout=TIMEOUT_SECS,
         socket_connect_timeout=TIMEOUT_SECS,
         retry=Retry(NoBackoff(), 0),
@@ -49,6 +52,9 @@ def redis_url(text: str) -> str:
         raise ValueError(
             "this is not a valid Redis URL; percent-encode any /, ? or # in a password"
         ) from None
+    options = client.connection_pool.connection_kwargs  # those in a URL outrank ours
+    if str(options["protocol"]) != "2" or options.get("decode_responses"):
+        raise ValueError("leave out protocol and decode_responses, which change the shape of Redis's replies")
     try:
         client.connection_pool.make_connection()  # type: ignore[no-untyped-call]
     except Exception:

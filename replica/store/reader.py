@@ -1,4 +1,4 @@
-"""Reads what publishers write. Each call is one or two round trips, however many targets it is for."""
+"""Reads what publishers write. No call takes more round trips for more targets."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 from redis.asyncio import Redis
 
 from policies.index.updates import Update
+from replica.events.pacing import breathe
 from replica.store import format as fmt
 from replica.store.format import Cursor, FormatError, Names
 
 _ENTRIES_PER_READ = 64
+_ENTRIES_PER_PAGE = 256
 
 
 class Entry(NamedTuple):
@@ -31,15 +33,18 @@ async def whole_index(redis: Redis, names: Names) -> tuple[Cursor, list[Update]]
     if data is None:
         return None
     cursor, updates = fmt.decode_snapshot(data)
-    entries = _entries(await redis.xrange(names.stream, cursor.id))
-    if not entries or entries[0].cursor != cursor:
-        return None
-    for entry in entries[1:]:
-        if entry.cursor != cursor.next:
-            raise FormatError("the stream skips an entry")
-        cursor = entry.cursor
-        updates += fmt.decode_entry(entry.data)
-    return cursor, updates
+    while True:
+        await breathe()
+        entries = _entries(await redis.xrange(names.stream, cursor.id, count=_ENTRIES_PER_PAGE))
+        if not entries or entries[0].cursor != cursor:
+            return None
+        for entry in entries[1:]:
+            if entry.cursor != cursor.next:
+                raise FormatError("the stream skips an entry")
+            cursor = entry.cursor
+            updates += fmt.decode_entry(entry.data)
+        if len(entries) < _ENTRIES_PER_PAGE:
+            return cursor, updates
 
 
 async def entries_after(redis: Redis, cursors: dict[str, Cursor], wait_secs: float) -> dict[str, list[Entry]]:

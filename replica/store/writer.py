@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import astuple
 from typing import Any, NoReturn
 
-from redis import RedisError
+from redis import ReadOnlyError, RedisError
 from redis.asyncio import Redis
 from redis.asyncio.client import Pipeline
 
@@ -61,8 +61,7 @@ class Writer:
         self._wake.set()
 
     def apply(self, update: Update) -> None:
-        is_news = update.changes or update.reset or update.layout or update.complete is not None
-        if self._pending is not None and is_news:
+        if self._pending is not None:
             self._pending.append(update)
             self._wake.set()
 
@@ -105,6 +104,9 @@ class Writer:
             except (RedisError, OSError) as error:
                 self._outage.failed(error)
                 self._pending = None
+                if isinstance(error, ReadOnlyError):  # after a failover, the name leads to another server
+                    with suppress(RedisError, OSError):
+                        await self._redis.connection_pool.disconnect(inuse_connections=False)
                 await asyncio.sleep(BEAT_SECS)
                 continue
             await asyncio.sleep(_GATHER_SECS)

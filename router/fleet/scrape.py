@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from math import isfinite
 
 from policies.target import Gauges
+from replica.events.sources import started_at
 
 _FIELDS = {
     b"vllm:num_requests_running": "running",
@@ -30,7 +31,6 @@ _LEAST_PAGE = 16
 _SERIES = re.compile(
     rb"\n(%b)(?:\{(.*)\})? +(\S+)" % b"|".join((*_FIELDS, _SGLANG_TOKENS, _CONFIG, _ADAPTERS))
 )
-_STARTED = re.compile(rb"\nprocess_start_time_seconds +(\S+)")
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
 
 
@@ -80,7 +80,7 @@ class EngineMetrics:
 
 @dataclass(slots=True)
 class Scrape:
-    started: bytes | None = None
+    started: float | None = None
     """Differs for each boot."""
     engines: dict[int, EngineMetrics] = field(default_factory=dict)
     active_adapters: frozenset[str] = frozenset()
@@ -105,7 +105,4 @@ def read_metrics(text: bytes) -> Scrape:
             continue
         elif key := _FIELDS.get(name) or _SGLANG_MODES.get(labels.get("mode", "")):
             engines[rank].values[key] = value
-    started = _STARTED.search(text)
-    return Scrape(
-        started[1] if started else None, dict(engines), frozenset(filter(None, adapters.split(",")))
-    )
+    return Scrape(started_at(text), dict(engines), frozenset(filter(None, adapters.split(","))))

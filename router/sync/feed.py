@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import astuple
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -13,6 +13,7 @@ from replica.events.pacing import breathe
 from replica.events.sequence import Counts
 from replica.events.sources import EventSource
 from replica.store.format import Cursor, Lease, names
+from router.tasks import Tasks
 
 if TYPE_CHECKING:
     from replica.events.ledger import Ledger
@@ -34,8 +35,11 @@ class FeedStatus(NamedTuple):
 
 
 class Feed:
-    def __init__(self, target: Target, source: EventSource | None) -> None:
+    def __init__(
+        self, target: Target, source: EventSource | None, tasks: Tasks, gather_secs: Callable[[], float]
+    ) -> None:
         self.target, self.source = target, source
+        self._tasks, self._gather_secs = tasks, gather_secs
         self.names = names(target.url, target.rank)
         self.kind: FeedKind = "none"
         self.counts = Counts()
@@ -78,19 +82,17 @@ class Feed:
         if self.source is None or self.closed:
             self.caught_up.set()
         elif self._task is None:
-            self._task = asyncio.create_task(self._follow(self.source))
+            self._task = self._tasks.start(self._follow(self.source))
 
     def resync(self) -> None:
         self.cursor = None
         if self._subscriber:
             self._subscriber.resync()
 
-    def close(self) -> asyncio.Task[None] | None:
-        """Returns the subscriber's task, which has yet to close its sockets."""
-        task, self.closed, self.kind, self.cursor = self._task, True, "none", None
+    def close(self) -> None:
+        self.closed, self.kind, self.cursor = True, "none", None
         self._unsubscribe()
         self.caught_up.set()
-        return task
 
     async def load(self, ledger: "Ledger") -> None:
         await self._load("direct", ledger.snapshot())
@@ -128,7 +130,12 @@ class Feed:
 
         while True:
             self._subscriber = Subscriber(
-                source, self, self.counts, is_up=self._is_up, caught_up=self.caught_up
+                source,
+                self,
+                self.counts,
+                is_up=self._is_up,
+                caught_up=self.caught_up,
+                gather_secs=self._gather_secs,
             )
             try:
                 await self._subscriber.run()

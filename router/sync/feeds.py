@@ -1,12 +1,14 @@
 """Keeps each target's cache view up to date: from Redis if a publisher is there, else from the engine."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from policies.target import Target
+from replica.events.pacing import GATHER_SECS
 from replica.events.sources import EventSource
 from replica.store.connection import connect
 from router.sync.feed import Feed, FeedStatus
+from router.tasks import Tasks
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 __all__ = ["FeedStatus", "Feeds"]
 
 _DOUBT_SECS = 0.5
+_WAKES_PER_SEC = 1000
+"""For the batches of all engines that we follow ourselves. Waking costs more than a batch."""
 
 
 class Feeds:
@@ -25,7 +29,7 @@ class Feeds:
         self.redis: Redis | None = None
         self._feeds: dict[Target, Feed] = {}
         self._follower: Follower | None = None
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks = Tasks()
         if redis_url:
             from router.sync import follower
 
@@ -37,14 +41,14 @@ class Feeds:
         return self._follower is not None and self._follower.outage.up
 
     async def start(self) -> None:
-        self._tasks.add(asyncio.create_task(self._heed_doubts()))
+        self._tasks.start(self._heed_doubts())
         if self._follower:
-            self._tasks.update(self._follower.start())
+            self._follower.start(self._tasks)
 
     async def close(self) -> None:
         for target in list(self._feeds):
             self.detach(target)
-        await cancel(self._tasks)
+        await self._tasks.close()
         if self.redis:
             await self.redis.aclose()
 
@@ -55,7 +59,7 @@ class Feeds:
                 return
             old.lose()
             self.detach(target)
-        feed = self._feeds[target] = Feed(target, source)
+        feed = self._feeds[target] = Feed(target, source, self._tasks, self._gather_secs)
         if self._follower:
             self._follower.attached(feed)
         else:
@@ -63,12 +67,10 @@ class Feeds:
 
     def detach(self, target: Target) -> None:
         """Nothing reaches its cache after this call."""
-        feed = self._feeds.pop(target, None)
-        if feed and (task := feed.close()):
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
-        if feed and self._follower:
-            self._follower.detached(feed)
+        if feed := self._feeds.pop(target, None):
+            feed.close()
+            if self._follower:
+                self._follower.detached(feed)
 
     def resync(self, target: Target) -> None:
         """Load its whole index again."""
@@ -86,6 +88,9 @@ class Feeds:
         feed = self._feeds.get(target)
         return feed.status if feed else FeedStatus()
 
+    def _gather_secs(self) -> float:
+        return min(len(self._feeds) / _WAKES_PER_SEC, GATHER_SECS)
+
     async def _heed_doubts(self) -> NoReturn:
         """A view asks for its index again when replicas keep reporting other hits than it expected."""
         while True:
@@ -93,10 +98,3 @@ class Feeds:
             for target in self._feeds:
                 if target.cache.trust.take_resync():
                     self.resync(target)
-
-
-async def cancel(tasks: set[asyncio.Task[Any]]) -> None:
-    for task in tasks:
-        task.cancel()
-    if tasks:
-        await asyncio.wait(tasks)

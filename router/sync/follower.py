@@ -20,6 +20,7 @@ from replica.store import reader
 from replica.store.connection import Outage
 from replica.store.format import LEASE_SECS, FormatError, Lease, UnknownVersionError
 from router.sync.feed import Feed
+from router.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +42,9 @@ class Follower:
         """Targets whose lease may be an earlier boot's, with that lease once we have seen it."""
         self._reported: set[str] = set()
 
-    def start(self) -> list[asyncio.Task[NoReturn]]:
-        steps = (self._poll_leases, self._load_snapshots, self._read_entries, self._watch)
-        return [asyncio.create_task(self._repeat(step)) for step in steps]
+    def start(self, tasks: Tasks) -> None:
+        for step in (self._poll_leases, self._load_snapshots, self._read_entries, self._watch):
+            tasks.start(self._repeat(step))
 
     def attached(self, feed: Feed) -> None:
         if feed.names.lease in self._known:

@@ -10,14 +10,15 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from policies.pool import Pool
 from replica.events.pacing import heed_cancellation
 from replica.store import format as fmt
 from replica.store.connection import TIMEOUT_SECS
 from replica.store.format import FormatError, Report
-from router.sync.feeds import Feeds, cancel
+from router.sync.feeds import Feeds
+from router.tasks import Tasks
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
@@ -40,7 +41,7 @@ class Routers:
         self._others: dict[str, float] = {}
         self._echo_at = self._listening_since = 0.0
         self._warned = False
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks = Tasks()
 
     @property
     def count(self) -> int:
@@ -54,11 +55,12 @@ class Routers:
 
     async def start(self) -> None:
         if self._redis:
-            self._tasks = {asyncio.create_task(work(self._redis)) for work in (self._speak, self._listen)}
+            self._tasks.start(self._speak(self._redis))
+            self._tasks.start(self._listen(self._redis))
 
     async def close(self) -> None:
         """Call before `Feeds.close`."""
-        await cancel(self._tasks)
+        await self._tasks.close()
         if self._redis and time.monotonic() - self._echo_at < LAPSE_SECS:
             with suppress(Exception):
                 async with asyncio.timeout(0.5):

@@ -13,7 +13,8 @@ import zmq.asyncio
 from policies.keys import chain, root_key
 from policies.target import Target
 from replica.events.sources import EventSource
-from router.sync.feeds import Feeds, cancel
+from router.sync.feeds import Feeds
+from router.tasks import Tasks
 from tests.support.ports import free_port
 from tests.support.waiting import eventually_async
 
@@ -68,15 +69,15 @@ class EventEngine:
         self.socket.sndhwm = 100_000
         self.socket.setsockopt(zmq.XPUB_VERBOSE, 1)
         (self.socket.connect if self._connects else self.socket.bind)(self.source.endpoint)
-        self._tasks = set()
+        self._tasks = Tasks()
         if self.source.replay_endpoint:
             self._router = self._context.socket(zmq.ROUTER)
             self._router.sndhwm = 1000  # as in vLLM 0.26, which drops the rest
             self._router.bind(self.source.replay_endpoint)
-            self._tasks.add(asyncio.create_task(self._serve_replays()))
+            self._tasks.start(self._serve_replays())
 
     async def close(self):
-        await cancel(self._tasks)
+        await self._tasks.close()
         self._context.destroy(linger=0)
 
     def reboot(self):
@@ -155,7 +156,8 @@ async def running(coroutine):
     try:
         yield task
     finally:
-        await cancel({task})
+        task.cancel()
+        await asyncio.wait([task])
         if not task.cancelled():
             task.result()
 

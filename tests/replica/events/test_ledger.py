@@ -149,6 +149,40 @@ def test_under_speculation_a_hit_needs_the_next_token_too(fields):
     assert [index.cached([*TOKENS, last]) for last in (1, 2)] == [64, 48]
 
 
+def test_a_chunk_in_host_memory_never_passes_for_the_block_size():
+    index = Index(complete=False)
+    index.tell(stored([77], range(256), block_size=256, medium="cpu"))
+    index.tell(FOUR)
+    assert (index.view.block_size, index.cached(LONGER)) == (16, 64)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_short_way_and_batches_settled_together_agree_with_the_long_way(seed):
+    draw, quick, slow = random.Random(seed), Index(), Index()
+    for step in range(400):
+        events = []
+        for _ in range(draw.randrange(6)):
+            chat, block = draw.randrange(3), draw.randrange(4)
+            name = 10 * chat + block
+            extra = [["image", 0]] if name == 21 else None
+            store = stored([name], [name] * 4, name - 1 if block else None, 4, extra_keys=[extra])
+            odd = [store | {"token_ids": [-1] * 4}, stub([name])]
+            gone = [removed(name), removed(name), removed(name, name + 1), removed(name, medium="CPU")]
+            events.append(draw.choice([store] * 3 + gone + odd * (chat == 2)))
+        quick.ledger.read(batch(*events))
+        for event in events:
+            slow.ledger = Ledger.load(slow.ledger.dump())  # which starts on the long way
+            slow.feed(batch(event))
+        if step % 3 == 0:
+            quick.view.apply(quick.ledger.settle())
+            held = [
+                {(c.tier, k) for u in one.ledger.snapshot() for c in u.changes for k in c.keys}
+                for one in (quick, slow)
+            ]
+            assert held[0] == held[1]
+            assert quick.view.blocks() == slow.view.blocks()
+
+
 def test_sglang_pages_of_one_token_and_its_media():
     index = Index()
     pages = stored([-5, 6, -7], [1, 2, 3], block_size=1, session_id="s")

@@ -11,6 +11,7 @@ from replica.events.sequence import Counts
 from replica.events.sources import EventSource
 from replica.events.subscriber import Subscriber
 from router.sync.feed import Feed
+from router.tasks import Tasks
 from tests.support.events import EventEngine, recording_target, removed, running, stored
 from tests.support.ports import free_port
 from tests.support.waiting import eventually_async
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.integration
 
 @asynccontextmanager
 async def following(source, **options):
-    feed, counts = Feed(recording_target(), None), Counts()
+    feed, counts = Feed(recording_target(), None, Tasks(), lambda: 0), Counts()
     async with running(Subscriber(source, feed, counts, **options).run()):
         yield feed.target.cache, counts
 
@@ -62,6 +63,16 @@ async def test_without_replay_a_gap_forgets_and_a_restart_begins_anew():
         engine.send(stored(3))
         await view.holds(3)
         assert (counts.gaps, counts.restarts) == (1, 1)
+
+
+async def test_batches_that_wait_together_make_few_updates():
+    async with EventEngine() as engine, following(engine.source, gather_secs=lambda: 0.2) as (view, counts):
+        await engine.subscribed()
+        await view.holds()
+        for number in range(1, 201):
+            engine.send(stored(number), removed(number - 2))
+        await view.holds(199, 200)
+        assert view.updates < counts.batches == 200
 
 
 async def test_broken_batches_are_counted_and_the_next_applied():

@@ -70,6 +70,9 @@ def test_damaged_bytes_raise_only_format_errors(decode, sound):
         "redis://:12#hunter2@host",
         "redis://:hunter2@host:port",
         "redis://:hunter2@host?colour=red",
+        "redis://:hunter2@host?protocol=3",
+        "redis://:hunter2@host?protocol=hunter2",
+        "redis://:hunter2@host?decode_responses=True",
         "redis://:hunter2@host?ssl_ca_certs=/ca.pem",
     ],
 )

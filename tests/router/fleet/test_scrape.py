@@ -22,7 +22,7 @@ def test_each_rank_has_its_own_gauges_and_its_share_of_the_blocks():
     scrape = read_metrics(TWO_RANKS)
     assert [engine.gauges for engine in scrape.engines.values()] == [Gauges(3, 0, 0), Gauges(5, 2, 0.25)]
     assert (scrape.engines[1].capacity(ranks=2), scrape.engines[1].hybrid) == (6400, False)
-    assert (scrape.started, scrape.active_adapters) == (b"1.5e+09", {"x", "y"})
+    assert (scrape.started, scrape.active_adapters) == (1.5e9, {"x", "y"})
 
 
 @pytest.mark.parametrize(

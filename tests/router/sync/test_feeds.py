@@ -10,7 +10,7 @@ import pytest
 
 from replica.publish import publish
 from replica.store import format as fmt
-from replica.store import writer
+from replica.store import reader, writer
 from replica.store.connection import connect
 from tests.support.events import EventEngine, recording_target, removed, running, started_feeds, stored
 from tests.support.ports import free_port
@@ -160,8 +160,11 @@ async def test_the_router_follows_the_engine_while_there_is_no_publisher(engine,
         assert feeds.status(target).kind == "direct"
 
 
-@pytest.mark.parametrize("fault", ["paused", "killed", "flushed", "full", *NAMES._fields])
+@pytest.mark.parametrize("fault", ["paused", "killed", "flushed", "full", "demoted", *NAMES._fields])
 async def test_the_index_is_exact_again_after_a_redis_fault(engine, redis_server, redis, fault):
+    async def last_used_for(*commands):
+        return {client["id"] for client in await redis.client_list() if client["cmd"] in commands}
+
     async with publishing(engine, redis_server.url), routing(redis_server.url) as (feeds, target):
         await engine.subscribed()
         await target.cache.holds(1)
@@ -174,13 +177,16 @@ async def test_the_index_is_exact_again_after_a_redis_fault(engine, redis_server
                 await redis.flushall()
             case "full":
                 await redis.config_set("maxmemory", 1)
+            case "demoted":
+                await redis.replicaof("127.0.0.1", free_port())
+                writers = await last_used_for("set", "xadd", "exec")
             case evicted:
                 await redis.delete(getattr(NAMES, evicted))
         for number in range(2, 30):
             engine.send(stored(number), removed(number - 1))
-        if fault in ("paused", "killed", "full"):
+        if fault in ("paused", "killed", "full", "demoted"):
             await target.cache.is_lost()
-            await eventually_async(lambda: feeds.redis_up == (fault == "full"))
+            await eventually_async(lambda: feeds.redis_up == (fault in ("full", "demoted")))
         match fault:
             case "paused":
                 redis_server.resume()
@@ -188,6 +194,10 @@ async def test_the_index_is_exact_again_after_a_redis_fault(engine, redis_server
                 redis_server.restart()
             case "full":
                 await redis.config_set("maxmemory", 0)
+            case "demoted":  # only a new connection would reach the server that was promoted
+                assert writers
+                assert writers.isdisjoint(client["id"] for client in await redis.client_list())
+                await redis.replicaof("NO", "ONE")
         await target.cache.holds(29)
         async with routing(redis_server.url) as (_, late):
             await late.cache.holds(29)
@@ -241,6 +251,7 @@ async def test_of_two_publishers_for_one_url_the_later_holds_it(engine, redis_ur
 
 async def test_churn_keeps_the_stream_short_and_every_router_exact(redis_url, redis, monkeypatch):
     monkeypatch.setattr(writer, "_CHECKPOINT_BATCHES", 20)
+    monkeypatch.setattr(reader, "_ENTRIES_PER_PAGE", 2)
     rng, held = random.Random(1), set()
     async with EventEngine() as engine, publishing(engine, redis_url), AsyncExitStack() as stack:
         targets = []

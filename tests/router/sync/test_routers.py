@@ -3,7 +3,6 @@ from contextlib import asynccontextmanager
 import pytest
 
 from router.sync import routers
-from router.sync.feeds import cancel
 from router.sync.routers import Routers
 from tests.support.events import started_feeds
 from tests.support.waiting import eventually_async
@@ -60,7 +59,7 @@ async def test_pools_hear_only_their_own_model_from_other_routers_of_their_datab
 async def test_a_router_that_dies_silently_is_no_longer_counted(redis_url):
     async with router(redis_url) as first, router(redis_url) as second:
         await eventually_async(lambda: first.count == 2)
-        await cancel(second._tasks)
+        await second._tasks.close()
         await eventually_async(lambda: first.count == 1)
 
 
