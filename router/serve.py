@@ -8,6 +8,7 @@ import signal
 import socket
 import ssl
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from replica.command.logs import start_logging
 from replica.command.options import parse
@@ -15,6 +16,9 @@ from replica.launch.ports import listen
 from router.compat import translate
 from router.settings import Settings
 from router.tls import for_clients
+
+if TYPE_CHECKING:
+    from router.app import Router
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +48,7 @@ def _listener(host: str, port: int, inherited: int | None, flag: str) -> socket.
 async def _run(
     settings: Settings, main: socket.socket, admin: socket.socket, tls: ssl.SSLContext | None
 ) -> None:
-    from router.app import Router
-
-    router, loop = Router(settings), asyncio.get_running_loop()
+    router, loop = _new_router(settings), asyncio.get_running_loop()
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, None)
@@ -56,7 +58,6 @@ async def _run(
         if settings.listen_fd is not None:  # our predecessor serves until we can do as well
             await router.gateway.ready.wait()
         await router.listen(main, admin, tls)
-        _calm_collector()
         addresses = {"url": _url(main, tls is not None), "admin_url": _url(admin, False)}
         log.info(
             "listening", extra=addresses | {"policy": settings.policy, "replicas": len(settings.worker_urls)}
@@ -74,10 +75,25 @@ async def _run(
         await router.close()
 
 
+def _new_router(settings: Settings) -> "Router":
+    """Imports are most of the start, so the process that will read the tokenizer makes its own meanwhile."""
+    gc.disable()
+    from router.prompts.helper.parent import Helper
+
+    loader = Helper()
+    if settings.tokenizer != ["none"]:
+        loader.prepare()
+    from router.app import Router
+
+    _calm_collector()
+    return Router(settings, loader)
+
+
 def _calm_collector() -> None:
     """Requests leave no cycles behind, and each collection stalls every stream."""
     gc.freeze()
     gc.set_threshold(20_000, 10, 100)
+    gc.enable()
 
 
 def _url(sock: socket.socket, secure: bool) -> str:

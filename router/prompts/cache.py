@@ -1,6 +1,6 @@
 """A cache bounded in bytes, whose hits cost one lookup and one store."""
 
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
@@ -29,25 +29,33 @@ class Cache(Generic[E]):
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.bytes = 0
-        self._entries: OrderedDict[Hashable, E] = OrderedDict()
+        self._entries: dict[Hashable, E] = {}
+        self._order: deque[Hashable] = deque()
         self.get = self._entries.get
 
-    def discard(self, key: Hashable) -> None:
-        if (entry := self._entries.pop(key, None)) is not None:
-            self.bytes -= entry.weight
-
     def put(self, key: Hashable, entry: E, size: int) -> None:
-        entries = self._entries
-        entry.weight = size + ENTRY_BYTES
-        if entry.weight > self.max_bytes // 4 or entries.setdefault(key, entry) is not entry:
+        """An entry that is already under `key` gives up its place."""
+        entry.weight = weight = size + ENTRY_BYTES
+        if 4 * weight > self.max_bytes:
             return
-        self.bytes += entry.weight
+        if (earlier := self._entries.setdefault(key, entry)) is entry:
+            self._order.append(key)
+        else:
+            self._entries[key] = entry
+            weight -= earlier.weight
+        self.bytes += weight
+        if self.bytes > self.max_bytes:
+            self._evict()
+
+    def _evict(self) -> None:
         reprieves = _MOST_REPRIEVES
         while self.bytes > self.max_bytes:
-            key, oldest = entries.popitem(last=False)
+            key = self._order.popleft()
+            oldest = self._entries.pop(key)
             if oldest.used and reprieves:
                 reprieves -= 1
                 oldest.used = False
-                entries[key] = oldest
+                self._entries[key] = oldest
+                self._order.append(key)
             else:
                 self.bytes -= oldest.weight

@@ -1,7 +1,8 @@
 """What reading a request body yields."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
+
+import msgspec
 
 
 class Salting(NamedTuple):
@@ -30,8 +31,7 @@ class InexactError(Exception):
         self.cause = cause
 
 
-@dataclass(slots=True)
-class Call:
+class Call(msgspec.Struct, gc=False):
     """The defaults describe a body that we could not read, which is served all the same."""
 
     body: list[bytes]

@@ -1,8 +1,9 @@
 """Prompts before they are tokens, and chat messages and tools as vLLM hands them to a template."""
 
 import json
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
+
+import msgspec
 
 from router.prompts import media
 from router.prompts.call import InexactError
@@ -34,12 +35,11 @@ _PART_KEYS = {"type", "uuid", "name", "data", "file", "closed", "image_pil", *_T
 _PART_KEYS |= _MODALITIES.keys() - {"input_image", "prompt_embeds"}
 
 
-@dataclass(slots=True)
-class Conversation:
+class Conversation(msgspec.Struct, gc=False):
     messages: list[Any]
     """As `Style.message` made them."""
     tools: list[Any] | None = None
-    arguments: Json = field(default_factory=dict)
+    arguments: Json = {}
     """The request's own variables for the template."""
     effort: str | None = None
     continues: bool = False
@@ -53,7 +53,7 @@ class Texts(NamedTuple):
     add_special_tokens: bool = True
 
 
-class Style(NamedTuple):
+class Style(msgspec.Struct, frozen=True, cache_hash=True):
     """What a template expects of messages. With `text` there is no template, and they become bytes."""
 
     parts: bool = False

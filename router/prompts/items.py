@@ -3,6 +3,7 @@
 import json
 from array import array
 from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Any, TypeAlias
 
 import msgspec
@@ -17,6 +18,8 @@ Convert: TypeAlias = Callable[[Any, Style], list[Any]]
 """From one decoded JSON value to any number of results, which nobody may change afterwards."""
 
 MOST_ITEMS_ON_LOOP = 4096
+MOST_LISTED_ON_LOOP = 50_000
+"""Commas in a list that has yet to be split, which takes 4 ms if each of them ends an item."""
 _MOST_VALUES_ON_LOOP = 20_000
 _MOST_PARTS_ON_LOOP = 512
 _BYTES_PER_VALUE = 64
@@ -32,28 +35,25 @@ class Run(bytes):
     __slots__ = ()
 
 
-class Items:
-    __slots__ = ("_cache", "_pace", "_seed", "style")
-
-    def __init__(self, cache: Cache[Value], style: Style, seed: int, pace: Pace) -> None:
-        self.style = style
-        self._cache = cache
-        self._seed = seed
-        self._pace = pace
+class Items(msgspec.Struct, gc=False):
+    _cache: Cache[Value]
+    style: Style
+    _seed: int
+    _pace: Pace
 
     async def each(self, raws: Sequence[Raw | Run], convert: Convert) -> list[Any]:
         """The results of all `raws`, in one list."""
-        self._pace.limit(len(raws), MOST_ITEMS_ON_LOOP)
+        pace, get = self._pace, self._cache.get
+        pace.limit(len(raws), MOST_ITEMS_ON_LOOP)
         seed = abs(hash((self._seed, self.style, convert)))
-        get = self._cache.get
         results: list[Any] = []
         for raw in raws:
             key = xxh3_64_intdigest(raw, seed)
             entry = get(key)
             if entry is None:
-                if self._pace.due():
-                    await self._pace.pause()
-                if isinstance(raw, Run):
+                if monotonic() > pace.until:
+                    await pace.pause()
+                if type(raw) is Run:
                     entry = Value(await self.each(_decode_list(b"[%s]" % raw), convert))
                     self._cache.put(key, entry, _weight(raw, _values(raw)))
                 else:
@@ -62,7 +62,7 @@ class Items:
                 entry.used = True
             results += entry.value
             if type(raw) is Run:
-                self._pace.limit(len(results), MOST_ITEMS_ON_LOOP)
+                pace.limit(len(results), MOST_ITEMS_ON_LOOP)
         return results
 
     def derive(self, make: Callable[..., Any], *parts: Any) -> Any:
@@ -83,6 +83,7 @@ class Items:
             return [_decode(data)]
         if data[1:256].lstrip()[:1].isdigit():
             return [await self._ids(data)]
+        self._pace.limit(data.count(b","), MOST_LISTED_ON_LOOP)
         batch = _decode_list(data)
         self._pace.limit(len(batch), MOST_ITEMS_ON_LOOP)
         return [
@@ -120,7 +121,7 @@ class Items:
             key = xxh3_64_intdigest(stretch, self._seed)
             entry = self._cache.get(key)
             if entry is None:
-                if self._pace.due():
+                if monotonic() > self._pace.until:
                     await self._pace.pause()
                 entry = Value(array("I", _decode_ids(b"[%s]" % stretch)).tobytes())
                 if end >= 0:

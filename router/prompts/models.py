@@ -1,6 +1,7 @@
 """The loaded tokenizers and templates, by the model names that they serve."""
 
-from collections.abc import Callable, Sequence
+import secrets
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -29,6 +30,8 @@ class Model:
     def __init__(self, spec: ModelSpec, caches: Caches, threads: Executor | None = None) -> None:
         definition = spec.definition
         self.spec = spec
+        self.seed = secrets.randbits(60)
+        """Keeps its entries in the shared caches apart, even from those of a model that is gone."""
         self._encoder = encoder = load_encoder(
             definition.library, definition.text, on_loop=threads is not None
         )
@@ -55,10 +58,19 @@ class ByName(Generic[T]):
     _named: dict[str, T | None] = field(default_factory=dict)
     _all: list[T] = field(default_factory=list)
 
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._all)
+
     def add(self, names: Sequence[str], value: T) -> None:
         self._named.update(dict.fromkeys(names, value))
-        if not any(value is known for known in self._all):
-            self._all.append(value)
+        self._list()
+
+    def keep_only(self, names: Container[str]) -> None:
+        self._named = {name: value for name, value in self._named.items() if name in names}
+        self._list()
+
+    def _list(self) -> None:
+        self._all = list({id(value): value for value in self._named.values() if value is not None}.values())
 
     def add_missing(self, names: Sequence[str]) -> None:
         """These have a tokenizer that we lack, so another model's must not stand in for it."""

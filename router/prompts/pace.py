@@ -23,14 +23,12 @@ class Pace:
         self.on_loop = secs is not None
         now = monotonic()
         self.until = inf if secs is None else now + SLICE_SECS
+        """Past this, the work is due to `pause`."""
         self.deadline = inf if secs is None else now + secs
 
     def limit(self, size: int, most: int) -> None:
         if size > most and self.on_loop:
             raise TooHeavyError
-
-    def due(self) -> bool:
-        return monotonic() > self.until
 
     async def pause(self) -> None:
         await asyncio.sleep(0)

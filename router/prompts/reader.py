@@ -2,12 +2,11 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from router.apis.base import Api
-from router.prompts.bodies.members import edit
 from router.prompts.bodies.opening import open_body
 from router.prompts.call import Call, Salting
 from router.prompts.files import ModelSpec, TemplateOptions
@@ -17,8 +16,6 @@ from router.prompts.models import ByName, Caches, Model
 from router.prompts.pace import Pace, TooHeavyError
 from router.prompts.reading import HEADERS, add_text, add_tokens, begin_call, check_salting
 from router.prompts.templates.template import ContentFormat
-
-__all__ = ["FALLBACK_CAUSES", "PromptReader", "edit"]
 
 FALLBACK_CAUSES = ("no_tokenizer", "no_template", "unsupported", "render_error", "deadline", "unreadable")
 MOST_BYTES_ON_LOOP = 2 << 20
@@ -36,6 +33,7 @@ class PromptReader:
         template_kwargs: dict[str, Any] | None = None,
         max_body_bytes: int = 128 << 20,
         cache_bytes: int = 192 << 20,
+        loader: Helper | None = None,
     ) -> None:
         """`deadline` is the seconds that a request waits for tokens. `chat_template` is a file or text."""
         self.fallbacks: Counter[str] = Counter(dict.fromkeys(FALLBACK_CAUSES, 0))
@@ -46,7 +44,7 @@ class PromptReader:
         self._caches = Caches(cache_bytes)
         self._threads = ThreadPoolExecutor(2, "kvroute-tokens")
         self._helper = Helper()
-        self._loader = Helper()
+        self._loader = loader or Helper()
         self._loading = asyncio.Lock()
         self._by_source: dict[tuple[str, int | None], Model] = {}
         self._models: ByName[Model] = ByName()
@@ -77,6 +75,11 @@ class PromptReader:
 
     def add(self, names: Sequence[str], model: Model) -> None:
         self._models.add(names, model)
+        self._publish()
+
+    def keep_only(self, names: Container[str]) -> None:
+        """Frees the models that have none of these names."""
+        self._models.keep_only(names)
         self._publish()
 
     def exact(self, model: str | None) -> bool:
@@ -117,6 +120,7 @@ class PromptReader:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _publish(self) -> None:
+        self._by_source = {key: model for key, model in self._by_source.items() if model in self._models}
         # The helper starts afresh with each new table, so an unchanged one is kept.
         specs = self._models.map(lambda model: model.spec)
         if specs != self._specs:

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from math import inf
+from time import monotonic
 
 from policies.keys import TOKEN_BYTES
 from router.apis.base import Api
@@ -22,7 +23,7 @@ HEADERS = (b"content-encoding", b"content-type", b"x-session-id", b"x-vllm-prior
 """The only ones that reading looks at."""
 
 _SECRET = secrets.randbits(60)
-_MOST_RENDERS = 6
+_RENDERS = range(6)
 _MOST_NAME_CHARS = 1024
 _MOST_OUTPUT_TOKENS = 1 << 24
 _MOST_SEQUENCES = 1 << 14
@@ -30,7 +31,7 @@ _MOST_SEQUENCES = 1 << 14
 
 def begin_call(opened: Opened, body: list[bytes], headers: Mapping[bytes, bytes]) -> Call:
     """All but the tokens."""
-    fields, splice, _ = opened
+    fields, splice = opened.fields, opened.splice
     call = Call(body) if splice is None else Call(splice.apply(body), True)
     if fields is None:
         call.fallback = "unreadable"
@@ -46,10 +47,9 @@ def begin_call(opened: Opened, body: list[bytes], headers: Mapping[bytes, bytes]
         call.priority = fields.priority
     call.salt = fields.cache_salt or None
     call.previous_response = fields.previous_response_id
-    session = (
-        fields.session_id or headers.get(b"x-session-id", b"").decode("latin-1") or fields.prompt_cache_key
-    )
-    call.session = session[:_MOST_NAME_CHARS] if session else None
+    named = b"x-session-id" in headers and headers[b"x-session-id"].decode("latin-1")
+    if session := fields.session_id or named or fields.prompt_cache_key:
+        call.session = session[:_MOST_NAME_CHARS]
     if b"x-vllm-priority" in headers:
         with suppress(ValueError):
             call.priority = int(headers[b"x-vllm-priority"][:18])
@@ -71,15 +71,24 @@ async def add_tokens(call: Call, opened: Opened, model: Model | None, caches: Ca
     fields = opened.fields
     if fields is None or not fields.has_tokens:
         return False
-    # Each salt has caches of its own, or our speed would tell one tenant what another has sent.
-    seed = abs(hash((_SECRET, call.salt, id(model))))
+    seed = _SECRET if model is None else model.seed
+    if call.salt:  # each has caches of its own, or our speed would tell one tenant what another has sent
+        seed = abs(hash((seed, call.salt)))
     try:
         if not opened.faithful:
             raise InexactError("unsupported")
-        prompts, add_special = await _prompts(fields, model, caches, seed, pace)
-        batch = [await _tokenize(prompt, add_special, fields, model, seed, pace) for prompt in prompts]
-        call.exact_length = batch[0][1]
-        _set_batch(call, [tokens for tokens, _ in batch])
+        if fields.is_chat:
+            pieces, add_special = await _render(fields, model, caches, seed, pace)
+            call.tokens, call.exact_length = await _tokenize(pieces, add_special, fields, model, seed, pace)
+        else:
+            texts = await fields.read_prompt(Items(caches.items, TEXT, seed, pace))
+            assert isinstance(texts, Texts)
+            batch = []
+            for one in texts.prompts:
+                prompt: list[Piece] | bytes = [one] if isinstance(one, str) else one
+                batch.append(await _tokenize(prompt, texts.add_special_tokens, fields, model, seed, pace))
+            call.exact_length = batch[0][1]
+            _set_batch(call, [tokens for tokens, _ in batch])
     except TooHeavyError:
         raise
     except InexactError as error:
@@ -91,24 +100,20 @@ async def add_tokens(call: Call, opened: Opened, model: Model | None, caches: Ca
     return call.fallback is None
 
 
-async def _prompts(
+async def _render(
     fields: Fields, model: Model | None, caches: Caches, seed: int, pace: Pace
-) -> tuple[list[list[Piece] | bytes], bool]:
-    """Each as pieces of text or as packed ids, and whether text gets special tokens around it."""
-    if not fields.is_chat:
-        texts = await fields.read_prompt(Items(caches.items, TEXT, seed, pace))
-        assert isinstance(texts, Texts)
-        return [[one] if isinstance(one, str) else one for one in texts.prompts], texts.add_special_tokens
+) -> tuple[list[Piece], bool]:
+    """A chat's text, and whether it gets special tokens around it."""
     if model is None:
         raise InexactError("no_tokenizer")
     template = model.template(fields.has_tools())
     conversation = await fields.read_prompt(Items(caches.items, template.style, seed, pace))
     assert isinstance(conversation, Conversation)
-    if pace.due():
+    if monotonic() > pace.until:
         await pace.pause()
-    for _ in range(_MOST_RENDERS):
+    for _ in _RENDERS:
         try:
-            return [template.render(conversation, pace.on_loop)], conversation.add_special_tokens
+            return template.render(conversation, pace.on_loop), conversation.add_special_tokens
         except UnfinishedError:
             await pace.pause()
     raise TooHeavyError
@@ -124,7 +129,7 @@ async def _tokenize(
     elif model is None:
         raise InexactError("no_tokenizer")
     else:
-        if pace.due():
+        if monotonic() > pace.until:
             await pace.pause()
         whole = await model.tokenizer.encode(prompt, seed, pace)
         tokens = whole.tokens

@@ -16,7 +16,7 @@ from router.apis.responses import Responses
 from router.fleet.engine import Engine
 from router.http.downstream import Request
 from router.http.messages import JSON
-from router.prompts.reader import edit
+from router.prompts.bodies.members import append
 from router.proxy.errors import RefusedError
 from router.tenants.tenant import Tenant
 
@@ -59,7 +59,7 @@ def id_in_path(request: Request) -> str:
 def with_new_id(body: list[bytes], engine: Engine, tenant: Tenant) -> list[bytes]:
     where, nonce = _tag(engine), secrets.token_hex(8)
     try:
-        return edit(body, {"request_id": f"resp_{where}{nonce}{_mac(where + nonce, tenant)}"})
+        return append(body, "request_id", f"resp_{where}{nonce}{_mac(where + nonce, tenant)}")
     except ValueError:  # the engine will refuse it too
         return body
 

@@ -133,6 +133,11 @@ def small_definition():
     return define(tokenizer_file(), {}, None)
 
 
+def saved_tokenizer(folder, kind="bytes"):
+    (file := folder / "tokenizer.json").write_text(json.dumps(tokenizer_file(kind)))
+    return file
+
+
 def spec_with(template, definition=None, defaults=None, content_format="auto"):
     defaults = defaults or {"bos_token": "<s>", "eos_token": "</s>"}
     templates = {"default": (template, find_style(template, content_format, defaults))}

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec import UNSET, Raw
@@ -11,6 +11,7 @@ from msgspec import UNSET, Raw
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 _skip_value = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
 _MARK = re.compile(r"[ \t\n\r]*(.?)[ \t\n\r]*", re.DOTALL)
+_END_BYTES = 4096
 
 
 def scan(data: bytes) -> list[tuple[str, bytes]]:
@@ -66,3 +67,21 @@ def edit(body: list[bytes], fields: Mapping[str, Any]) -> list[bytes]:
         else:
             members[key] = msgspec.json.encode(value)
     return [join(members.items())]
+
+
+def append(body: list[bytes], key: str, value: Any) -> list[bytes]:
+    """Adds a last member, which for vLLM wins over an earlier one. It reads and copies only the body's end.
+
+    Raises ValueError unless that is the end of a JSON object in UTF-8.
+    """
+    kept, end = list(body), b""
+    while kept and len(end) < _END_BYTES:
+        piece = kept.pop()
+        end = piece[-_END_BYTES:] + end
+        if len(piece) > _END_BYTES:
+            kept.append(cast(bytes, memoryview(piece)[:-_END_BYTES]))
+    end = end.rstrip()
+    if not end.endswith(b"}") or b"\0" in end:
+        raise ValueError("not a JSON object")
+    comma = b"" if end[:-1].rstrip().endswith(b"{") else b","
+    return [*kept, end[:-1] + comma + msgspec.json.encode({key: value})[1:]]

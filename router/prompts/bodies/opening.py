@@ -42,7 +42,7 @@ class Splice(NamedTuple):
         return [*pieces, self.tail]
 
 
-class Opened(NamedTuple):
+class Opened(msgspec.Struct, gc=False):
     fields: Fields | None
     """None if the body is nothing that we can read."""
     splice: Splice | None = None
@@ -71,7 +71,7 @@ def open_body(
             )
         else:
             try:
-                fields = runs.decode(api, data, cache, salting.group if salting else None)
+                fields = runs.decode(api, data, cache, salting.group if salting else None, pace)
             except (msgspec.DecodeError, ValueError):
                 pace.limit(len(data), _MOST_SCANNED_ON_LOOP)
                 pace.limit(data.count(b":"), _MOST_SCANNED_MEMBERS)

@@ -17,24 +17,26 @@ from xxhash import xxh3_64_intdigest
 from router.apis.base import Api
 from router.apis.fields import Fields
 from router.prompts.cache import Cache, Value
-from router.prompts.items import MOST_ITEMS_ON_LOOP, Run
+from router.prompts.items import MOST_ITEMS_ON_LOOP, MOST_LISTED_ON_LOOP, Run
+from router.prompts.pace import Pace
 
 RUN_BYTES = 1 << 15
 """The least that a run holds."""
 
 _SAMPLE_BYTES = 512
 _MOST_GUESSES = 8
+_UNCOUNTED_BYTES, _MOST_SKIPPED_ON_LOOP = 1 << 20, 175_000
 _STAND_IN = Raw(b'"%s"' % secrets.token_hex(16).encode())
 _SEED = secrets.randbits(60)
 _OPENING = re.compile(rb"[ \t\n\r]*:[ \t\n\r]*\[[ \t\n\r]*").match
 _COMMA = re.compile(rb"[ \t\n\r]*,[ \t\n\r]*").match
 
 
-def decode(api: Api, data: bytes, cache: Cache[Value], group: str | None) -> Fields:
+def decode(api: Api, data: bytes, cache: Cache[Value], group: str | None, pace: Pace) -> Fields:
     """As `api.decode`, except that a `Run` may stand for several messages. Each `group` has its own."""
     name = api.fields.turns
     if name is None or len(data) < 2 * RUN_BYTES or (start := _list_start(data, name)) < 0:
-        return api.decode(data)
+        return _decode(api, data, pace)
     seed = abs(hash((_SEED, group)))
     runs: list[Run] = []
     at = end = start
@@ -46,9 +48,9 @@ def decode(api: Api, data: bytes, cache: Cache[Value], group: str | None) -> Fie
             break
         at = comma.end()
 
-    fields = _decode_around(api, name, data, start, end) if runs else None
+    fields = _decode_around(api, name, data, start, end, pace) if runs else None
     if fields is None:
-        fields, runs, at = api.decode(data), [], start
+        fields, runs, at = _decode(api, data, pace), [], start
     rest = getattr(fields, name)
     if isinstance(rest, list) and len(rest) <= MOST_ITEMS_ON_LOOP and not fields.cache_salt:
         # Only from its second turn on, so that a prompt that never returns costs no copy.
@@ -59,6 +61,16 @@ def decode(api: Api, data: bytes, cache: Cache[Value], group: str | None) -> Fie
     if runs:
         setattr(fields, name, runs + rest)
     return fields
+
+
+def _decode(api: Api, data: bytes, pace: Pace) -> Fields:
+    """A decoder cannot pause, and its time goes by values, not bytes. Only a chat's are made objects."""
+    if len(data) > 2 * MOST_LISTED_ON_LOOP:
+        if api.fields.turns:
+            pace.limit(data.count(b","), MOST_LISTED_ON_LOOP)
+        elif len(data) > _UNCOUNTED_BYTES:
+            pace.limit(data.count(b","), _MOST_SKIPPED_ON_LOOP)
+    return api.decode(data)
 
 
 def _list_start(data: bytes, name: str) -> int:
@@ -77,10 +89,10 @@ def _key(data: bytes, at: int, seed: int) -> tuple[int]:
     return (xxh3_64_intdigest(data[at + RUN_BYTES - _SAMPLE_BYTES : at + RUN_BYTES], seed),)
 
 
-def _decode_around(api: Api, name: str, data: bytes, start: int, end: int) -> Fields | None:
+def _decode_around(api: Api, name: str, data: bytes, start: int, end: int, pace: Pace) -> Fields | None:
     view = memoryview(data)
     with suppress(msgspec.DecodeError, ValueError):
-        fields = api.decode(b"".join((view[:start], _STAND_IN, view[end:])))
+        fields = _decode(api, b"".join((view[:start], _STAND_IN, view[end:])), pace)
         if (turns := getattr(fields, name)) and turns[0] == _STAND_IN:
             del turns[0]
             return fields
@@ -98,6 +110,5 @@ def _learn(data: bytes, start: int, turns: list[Raw], cache: Cache[Value], seed:
             return
         at = comma.end()
         if end - start >= RUN_BYTES:
-            cache.discard(key := _key(data, start, seed))
-            cache.put(key, Value(Run(memoryview(data)[start:end])), end - start)
+            cache.put(_key(data, start, seed), Value(Run(memoryview(data)[start:end])), end - start)
             start = at

@@ -1,24 +1,28 @@
 """The helper process. It ends when its input does, and an alarm ends it if one job runs on."""
 
 import asyncio
+import gc
 import os
 import resource
 import signal
 import sys
 from contextlib import suppress
-from dataclasses import replace
+from importlib import import_module
 from typing import IO
+
+from msgspec.structs import replace
 
 from router.prompts.bodies.opening import open_body
 from router.prompts.call import Call, UnsafeBodyError
 from router.prompts.files import ModelSpec, describe, locate
-from router.prompts.helper.wire import OPEN_SECS, PENDING, Describe, Read, receive, send
+from router.prompts.helper.wire import OPEN_SECS, PENDING, Describe, Prepare, Read, receive, send
 from router.prompts.models import ByName, Caches, Model
 from router.prompts.pace import Pace
 from router.prompts.reading import add_text, add_tokens, begin_call, check_salting
 
 MAX_MEMORY_BYTES = 3 << 30
 _DESCRIBE_CPU_SECS = 40
+_LOADING_MODULES = ("huggingface_hub._snapshot_download", "tokenizers", "fastokens")
 
 
 def main() -> None:
@@ -33,6 +37,13 @@ def main() -> None:
 def _alarm(secs: float) -> None:
     """Nothing handles the signal, so it ends the process even in the middle of a library's call."""
     signal.setitimer(signal.ITIMER_REAL, secs)
+
+
+def _prepare() -> None:
+    gc.disable()  # it has one job to live for
+    for name in _LOADING_MODULES:
+        with suppress(ImportError):
+            import_module(name)
 
 
 def _describe(job: Describe) -> ModelSpec | str:
@@ -55,7 +66,9 @@ class _Helper:
     async def serve(self, jobs: IO[bytes]) -> None:
         while True:
             job, blobs = receive(jobs)
-            if isinstance(job, Describe):
+            if isinstance(job, Prepare):
+                _prepare()
+            elif isinstance(job, Describe):
                 send(self._replies, _describe(job))
             elif isinstance(job, Read):
                 await self._read(job, blobs.pop())
@@ -71,7 +84,7 @@ class _Helper:
             opened = open_body(
                 job.api, data, job.headers, job.salting, job.max_body_bytes, caches.items, pace
             )
-            call = begin_call(opened._replace(splice=None), [], job.headers)
+            call = begin_call(replace(opened, splice=None), [], job.headers)
             spec = self._specs.get(call.model)
             if job.salting is not None:
                 check_salting(job.api, job.salting, spec)

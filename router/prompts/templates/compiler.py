@@ -6,7 +6,6 @@ strings of earlier messages then reach the tokenizer's cache as the objects that
 A long pass of a top-level loop is not run again for the same item: see `reuse`.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from time import monotonic
@@ -137,6 +136,9 @@ class _Generator(CodeGenerator):
 
     def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
         key = _literal(node.arg)
+        if isinstance(node.arg, nodes.Const) and type(at := node.arg.value) is int and at >= 0:
+            has_it = f"type(_v := {{}}) is list and len(_v) > {at}"
+            return self._emit(frame, f"(_v[{at}] if {has_it} else environment.getitem(_v, {at}))", node.node)
         if key is None or not key.isidentifier() or hasattr(dict, key):
             return super().visit_Getitem(node, frame)
         form = (
@@ -236,7 +238,7 @@ def compile_template(source: str, memo: Cache[Value]) -> Callable[[dict[str, Any
     sandbox.undefined = lambda *_, **__: UNDEFINED  # type: ignore[assignment]
     sandbox.concat = guard.concat  # type: ignore[assignment]
     sandbox.filters.update(guard.filters())
-    defaults = defaultdict(lambda: UNDEFINED, sandbox.globals, namespace=Namespace)
+    defaults = {**sandbox.globals, "namespace": Namespace}
     context = Context(sandbox, {}, None, {})
     tree = Loops().visit(sandbox.parse(source)).set_environment(sandbox)
     module: dict[str, Any] = {"environment": sandbox}
@@ -247,15 +249,17 @@ def compile_template(source: str, memo: Cache[Value]) -> Callable[[dict[str, Any
     )
     root = module["root"]
 
+    given: dict[str, Any] = {}
+    context.resolve_or_missing = lambda key: given[key] if key in given else defaults.get(key, UNDEFINED)  # type: ignore[method-assign]
+
     def render(variables: dict[str, Any], on_loop: bool) -> list[Piece]:
+        nonlocal given
         guard.start(on_loop)
-        known = defaults.copy()
-        known.update(variables)
-        context.resolve_or_missing = known.__getitem__  # type: ignore[method-assign,assignment]
+        given = variables
         try:
-            return list(root(context))
+            return [*root(context)]
         finally:  # it must not keep a prompt alive
-            del context.resolve_or_missing
+            given = {}
             context.vars.clear()
 
     return render

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
+from operator import itemgetter
 from typing import Any, Literal, TypeAlias
 
 from router.prompts.cache import Cache, Value
@@ -17,6 +18,7 @@ ContentFormat: TypeAlias = Literal["auto", "string", "openai"]
 
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _END_TAG = "CONTINUE_FINAL_MESSAGE_TAG "
+_role = itemgetter("role")
 
 
 class Template:
@@ -33,7 +35,7 @@ class Template:
         messages = conversation.messages
         if not messages:
             raise ValueError("there are no messages")
-        if not self._knows_developer and "developer" in [message["role"] for message in messages]:
+        if not self._knows_developer and "developer" in map(_role, messages):
             messages = _developer_as_system(messages)
         variables = {**self._defaults, "tools": conversation.tools, **conversation.arguments}
         if conversation.effort is not None:

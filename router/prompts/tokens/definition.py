@@ -1,6 +1,7 @@
 """A tokenizer's definition as vLLM ends up with it, and the fastest library that agrees with it."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from policies.keys import TOKEN_BYTES
@@ -40,14 +41,17 @@ def define(file: Json, settings: Json, model_type: str | None) -> Definition:
     definition["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
     text = json.dumps(definition)
 
-    reference = load_encoder("tokenizers", text)
     probes = [*_PROBES, *(f"{token}a {token} b\n{token}\n{token}{token}  c" for token in _some(list(added)))]
-    cuts = Cuts.of(definition)
-    if not _cuts_hold(cuts, reference, probes):
-        cuts = Cuts()
+    with ThreadPoolExecutor(1) as thread:  # loading takes longest, and releases the GIL
+        fast_ids = thread.submit(_fastokens_ids, text, probes)
+        reference = load_encoder("tokenizers", text)
+        cuts = Cuts.of(definition)
+        if not _cuts_hold(cuts, reference, probes):
+            cuts = Cuts()
     bare, whole = reference.encode("a", False), reference.encode("a", True)
     start = next(at for at in range(0, len(whole) + 1, TOKEN_BYTES) if whole.startswith(bare, at))
-    library: Library = "fastokens" if _fastokens_agrees(text, reference, probes) else "tokenizers"
+    agrees = fast_ids.result() == [reference.encode(probe, False) for probe in probes]
+    library: Library = "fastokens" if agrees else "tokenizers"
     return Definition(text, library, cuts, whole[:start], whole[start + len(bare) :])
 
 
@@ -93,9 +97,9 @@ def _cuts_hold(cuts: Cuts, encoder: Encoder, probes: list[str]) -> bool:
     return True
 
 
-def _fastokens_agrees(text: str, reference: Encoder, probes: list[str]) -> bool:
+def _fastokens_ids(text: str, probes: list[str]) -> list[bytes] | None:
     try:
         fast = load_encoder("fastokens", text)
-        return all(fast.encode(probe, False) == reference.encode(probe, False) for probe in probes)
+        return [fast.encode(probe, False) for probe in probes]
     except Exception:
-        return False
+        return None

@@ -6,7 +6,7 @@ same string objects on every turn, and Python keeps their hashes, so a known pie
 """
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from concurrent.futures import Executor
 from sys import getsizeof
 from time import monotonic
@@ -41,9 +41,9 @@ class Incremental:
         self._cache = cache
         self._threads = threads
 
-    async def encode(self, pieces: list[Piece], seed: int, pace: Pace) -> Step:
+    def encode(self, pieces: list[Piece], seed: int, pace: Pace) -> Awaitable[Step]:
         """Requests share what is remembered only if they share a `seed`, which must differ by tokenizer."""
-        return await self._walk([*pieces, _END], Step(b"", seed), seed, pace)
+        return self._walk([*pieces, _END], Step(b"", seed), seed, pace)
 
     async def _walk(self, pieces: Iterable[Piece | None], step: Step, seed: int, pace: Pace) -> Step:
         get = self._cache.get
@@ -64,7 +64,7 @@ class Incremental:
         return Step(b"".join(parts), step.state, step.pending, has_media)
 
     async def _learn(self, before: Step, piece: Piece | None, seed: int, pace: Pace) -> Step:
-        if pace.due():
+        if monotonic() > pace.until:
             await pace.pause()
         text = "".join(piece) if isinstance(piece, tuple) else piece or ""
         parts = media.MARKER.split(text) if media.MARK in text else ()

@@ -10,8 +10,9 @@ from msgspec import UNSET
 
 from router.apis.routes import ROUTES
 from router.prompts.bodies.compression import zstd
+from router.prompts.bodies.members import append, edit
 from router.prompts.call import Salting, UnsafeBodyError
-from router.prompts.reader import PromptReader, edit
+from router.prompts.reader import PromptReader
 from tests.support.prompts import AGENT, CHAT, MESSAGES, read, reader_with, spec_with
 
 TENANT = Salting(b"secret", "a")
@@ -163,6 +164,20 @@ async def test_uploads(reader):
 async def test_tenants_may_upload_to_a_model_with_no_prefix_cache():
     reader = await reader_with(spec_with(AGENT)._replace(caches_prefixes=False))
     assert not (await read(reader, AUDIO, *upload(b"RIFF", model="m"), salting=TENANT)).edited
+
+
+@pytest.mark.parametrize("piece", [1, 1000, 5000, 50_000])
+@pytest.mark.parametrize("text", ["{}", "{ }\n", json.dumps({"id": "own", "a": "}" * 20_000}) + " \r\n"])
+def test_append(text, piece):
+    body = [text[at : at + piece].encode() for at in range(0, len(text), piece)]
+    assert json.loads(b"".join(append(body, "id", "ours"))) == json.loads(text) | {"id": "ours"}
+    assert b"".join(body) == text.encode()
+
+
+@pytest.mark.parametrize("body", [[], [b"[]"], [b'{"a":1'], ["{}".encode("utf-16-be")]])
+def test_append_takes_only_an_object(body):
+    with pytest.raises(ValueError, match="not a JSON object"):
+        append(body, "id", "ours")
 
 
 def test_edit():

@@ -24,11 +24,11 @@ from tests.support.prompts import (
     ids,
     read,
     reader_with,
+    saved_tokenizer,
     spec_with,
-    tokenizer_file,
     turns,
 )
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, eventually_async
 
 pytestmark = pytest.mark.integration
 
@@ -49,7 +49,7 @@ def is_gone(process):
 
 
 async def test_load(tmp_path):
-    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer_file()))
+    saved_tokenizer(tmp_path)
     (tmp_path / "own.jinja").write_text(AGENT)
     reader = PromptReader(deadline=120, chat_template=str(tmp_path / "own.jinja"))
     problem = await reader.load(["m", "other"], str(tmp_path / "absent"))
@@ -61,6 +61,19 @@ async def test_load(tmp_path):
     assert (reader.exact("m"), reader.exact("other")) == (True, False)
     expected = await read(await reader_with(spec_with(AGENT)), CHAT, saying("hi"))
     assert ids(await read(reader, CHAT, saying("hi"))) == ids(expected)
+    reader.close()
+
+
+@pytest.mark.parametrize("in_time", [True, False])
+async def test_a_loader_started_early_is_used_or_else_ended(tmp_path, monkeypatch, in_time):
+    monkeypatch.setattr(parent, "_PREPARED_SECS", 600 if in_time else 0.5)
+    (loader := parent.Helper()).prepare()
+    early = psutil.Process(eventually(lambda: loader._process)._popen.pid)
+    if not in_time:
+        await eventually_async(lambda: is_gone(early))
+    reader = PromptReader(chat_template=AGENT, loader=loader)
+    assert await reader.load(["m"], str(saved_tokenizer(tmp_path))) is None
+    assert is_gone(early)
     reader.close()
 
 

@@ -1,16 +1,20 @@
 """Reading on the event loop: fields, the text fallback, media, and bad input."""
 
 import base64
+import gc
 import json
 import struct
+import weakref
 from random import Random
 
 import pytest
 
 from router.apis.routes import ROUTES
+from router.prompts import items
 from router.prompts.call import Call, Salting, UnsafeBodyError
 from router.prompts.files import TemplateOptions, describe
 from router.prompts.reader import PromptReader
+from router.prompts.tokens.definition import define
 from tests.support.prompts import (
     AGENT,
     CHAT,
@@ -21,6 +25,7 @@ from tests.support.prompts import (
     ids,
     read,
     reader_with,
+    saved_tokenizer,
     spec_with,
     tokenizer_file,
     turns,
@@ -175,9 +180,22 @@ async def test_which_tokenizer_serves_a_name():
     assert first == unnamed != second
 
 
+@pytest.mark.parametrize("name", ["m", "renamed"])
+async def test_a_replaced_model_is_freed_and_its_tokens_forgotten(name):
+    reader = await reader_with(spec_with(AGENT))
+    body = {"prompt": "the cache " * 50}
+    before, old = ids(await read(reader, COMPLETIONS, body)), weakref.ref(reader._models.get("m"))
+    other = spec_with(AGENT, define(tokenizer_file("metaspace"), {}, None))
+    reader.add([name], await reader.build(other))
+    reader.keep_only({name})
+    gc.collect()
+    assert old() is None
+    after = ids(await read(reader, COMPLETIONS, body))
+    assert before != after == ids(await read(await reader_with(other), COMPLETIONS, body))
+
+
 async def test_a_models_files(tmp_path):
-    file = tmp_path / "tokenizer.json"
-    file.write_text(json.dumps(tokenizer_file()))
+    file = saved_tokenizer(tmp_path)
     templates = [
         {"name": "default", "template": "a{{ eos_token }}"},
         {"name": "tool_use", "template": "b{{ x }}"},
@@ -251,13 +269,28 @@ async def test_fuzz():
         {"messages": [{"role": "user", "content": [{"image_url": "a"}] * 1000}]},
         {"messages": [HI], "cache_salt": "own", **dict.fromkeys(map(str, range(20_000)))},
         {"messages": [HI], "odd": float("nan"), **dict.fromkeys(map(str, range(2000)))},
+        {"messages": [1] * 60_000},
     ],
-    ids=["nesting", "parts", "members to edit", "members to scan"],
+    ids=["nesting", "parts", "members to edit", "members to scan", "items"],
 )
-async def test_a_body_of_very_many_values_leaves_the_loop(body, monkeypatch):
+async def test_a_body_of_very_many_values_leaves_the_loop(body, reader_that_gives_up):
+    assert (await read(reader_that_gives_up, CHAT, body, salting=Salting(b"k", "g"))).model == "helper"
+
+
+@pytest.mark.parametrize("prompt", [[""] * 60_000, [1] * 400_000], ids=["texts", "ids"])
+async def test_so_does_a_prompt_of_very_many(prompt, reader_that_gives_up):
+    assert (await read(reader_that_gives_up, COMPLETIONS, {"prompt": prompt})).model == "helper"
+
+
+@pytest.fixture
+def reader_that_gives_up(monkeypatch):
     async def in_the_helper(*_):
         return Call([], model="helper")
 
+    def too_late(*_):
+        raise AssertionError("the list was split on the loop")
+
     reader = PromptReader()
     monkeypatch.setattr(reader._helper, "read", in_the_helper)
-    assert (await read(reader, CHAT, body, salting=Salting(b"k", "g"))).model == "helper"
+    monkeypatch.setattr(items, "_decode_list", too_late)
+    return reader

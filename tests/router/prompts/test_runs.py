@@ -10,6 +10,7 @@ from router.prompts.bodies import runs
 from router.prompts.cache import Cache
 from router.prompts.call import Salting, UnsafeBodyError
 from router.prompts.items import Run
+from router.prompts.pace import Pace
 from tests.support.prompts import (
     AGENT,
     CHAT,
@@ -30,7 +31,7 @@ def short_runs(monkeypatch):
 
 
 def skipped(body, cache, group=None, path=CHAT):
-    fields = runs.decode(ROUTES[path], json.dumps(body).encode(), cache, group)
+    fields = runs.decode(ROUTES[path], json.dumps(body).encode(), cache, group, Pace(None))
     return sum(len(turn) for turn in getattr(fields, fields.turns) if isinstance(turn, Run))
 
 
