@@ -1,11 +1,12 @@
 """What the proxy needs to know about an API."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from enum import Enum
-from functools import cache
-from typing import Annotated, NamedTuple, TypeAlias
+from typing import Annotated, TypeAlias
 
 import msgspec
+from msgspec.structs import astuple
 
 from router.apis.fields import Fields
 
@@ -22,22 +23,24 @@ class Signal(Enum):
 
 
 CUT = (Signal.FAILED, Signal.ABORTED)
+END = Signal.END  # looking up an enum's member costs as much as two calls
 
 
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 """Of tokens, as a replica reports it. A reply with any other number is passed on unread."""
 
 
-class Usage(NamedTuple):
+class Usage(msgspec.Struct, frozen=True, gc=False):
     prompt_tokens: int | None
     """All of them, cached or not."""
     cached_tokens: int | None
     output_tokens: int | None
 
-
-@cache
-def _decoder(fields: type[Fields]) -> "msgspec.json.Decoder[Fields]":
-    return msgspec.json.Decoder(fields, strict=False)  # vLLM too takes "5" for 5
+    def after(self, earlier: "Usage") -> "Usage":
+        """With the gaps filled: Messages reports the prompt in its first event and the output in its last."""
+        return Usage(
+            *(old if new is None else new for new, old in zip(astuple(self), astuple(earlier), strict=True))
+        )
 
 
 class Api(ABC):
@@ -52,8 +55,10 @@ class Api(ABC):
     salted_since = (0, 0)
     """The first vLLM release known to honour that salt."""
 
-    def decode(self, body: bytes) -> Fields:
-        return _decoder(self.fields).decode(body)
+    decode: Callable[[bytes], Fields]
+
+    def __init_subclass__(cls) -> None:
+        cls.decode = msgspec.json.Decoder(cls.fields, strict=False).decode  # vLLM too takes "5" for 5
 
     @abstractmethod
     def is_plain(self, events: bytes) -> bool:

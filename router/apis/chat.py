@@ -34,7 +34,7 @@ class _Fields(ChatFields, gc=False):
         messages = await items.each(self.messages, _message)
         if items.style.text:
             return Conversation(messages, (tools or []) + (documents or []))
-        arguments = await self.template_arguments(items)
+        arguments = {} if self.chat_template_kwargs is NULL else await self.template_arguments(items)
         arguments["add_generation_prompt"] = self.add_generation_prompt
         if documents:
             arguments["documents"] = documents

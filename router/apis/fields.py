@@ -82,7 +82,7 @@ class ChatFields(Fields, gc=False):
     chat_template_kwargs: Raw = NULL
 
     def has_tools(self) -> bool:
-        return len(self.tools) > len(NULL)
+        return self.tools is not NULL and len(self.tools) > len(NULL)
 
     async def template_arguments(self, items: Items, keep_unset: bool = False) -> Json:
         if self.chat_template_kwargs is NULL or items.style.text:

@@ -4,28 +4,28 @@ from http import HTTPStatus
 
 import msgspec
 
-from router.apis.base import CUT, Api, Count, Signal, Usage
+from router.apis.base import CUT, END, Api, Count, Signal, Usage
 from router.apis.sse import data_of, parse
 
 # vLLM reports a shutdown as "abort", and a failed KV load as "error", in a reply that otherwise looks whole.
 CUT_SHORT = ("abort", "error")
 
 
-class CachedTokens(msgspec.Struct):
+class CachedTokens(msgspec.Struct, gc=False):
     cached_tokens: Count | None = None
 
 
-class _Usage(msgspec.Struct):
+class _Usage(msgspec.Struct, gc=False):
     prompt_tokens: Count | None = None
     completion_tokens: Count | None = None
     prompt_tokens_details: CachedTokens | None = None
 
 
-class _Choice(msgspec.Struct):
+class _Choice(msgspec.Struct, gc=False):
     finish_reason: str | None = None
 
 
-class ErrorInfo(msgspec.Struct):
+class ErrorInfo(msgspec.Struct, gc=False):
     code: int | str | None = None
     type: str | None = None
 
@@ -38,7 +38,7 @@ class ErrorInfo(msgspec.Struct):
         return Signal.REJECTED if own else Signal.FAILED
 
 
-class _Reply(msgspec.Struct):
+class _Reply(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: ErrorInfo | str | None = None
@@ -46,9 +46,10 @@ class _Reply(msgspec.Struct):
     def read(self, otherwise: Signal) -> tuple[Signal, Usage | None]:
         if self.error is not None:
             return Signal.FAILED if isinstance(self.error, str) else self.error.signal(), None
-        if self.choices and any(choice.finish_reason in CUT_SHORT for choice in self.choices):
-            aborted = any(choice.finish_reason == "abort" for choice in self.choices)
-            return Signal.ABORTED if aborted else Signal.FAILED, None
+        for choice in self.choices or ():
+            if choice.finish_reason in CUT_SHORT:
+                aborted = "abort" in [other.finish_reason for other in self.choices or ()]
+                return Signal.ABORTED if aborted else Signal.FAILED, None
         usage = self.usage
         if usage is None:
             return otherwise, None
@@ -79,8 +80,8 @@ class OpenAiStyle(Api):
 
     def read_reply(self, body: bytes) -> tuple[Signal, Usage | None]:
         reply = parse(_REPLY, body)
-        signal, usage = (Signal.END, None) if reply is None else reply.read(Signal.END)
-        return signal if signal in CUT else Signal.END, usage
+        signal, usage = (END, None) if reply is None else reply.read(END)
+        return signal if signal in CUT else END, usage
 
     def error_body(self, status: int, message: str) -> bytes:
         kind = _ERROR_TYPES.get(status) or _PHRASES.get(status, "Error")

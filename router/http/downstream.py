@@ -8,8 +8,9 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import httptools
+import msgspec
 
-from router.http.messages import MAX_HEAD_BYTES, Headers, Reply, status_line
+from router.http.messages import MAX_HEAD_BYTES, STATUS_LINES, Headers, Reply
 
 if TYPE_CHECKING:
     from router.http.server import Server
@@ -25,26 +26,25 @@ RETIRE_SECS = 1.0
 SLOWEST_BYTES_PER_SEC = 4096
 SMALL_PIECE = 4096
 LARGE_BODY = 1 << 20
+_CHUNK = b"%x\r\n%b\r\n"
 NO_ROOM = "The router has no room for more request bodies (--max-buffered-size)."
 
 
-class Request:
-    __slots__ = ("began", "body", "context", "headers", "keep_alive", "method", "old", "reply", "size", "url")
-
-    def __init__(self) -> None:
-        self.began = monotonic()
-        self.method = self.url = b""
-        self.headers: Headers = {}
-        self.body: list[bytes] = []
-        self.size = 0
-        """Body bytes counted against the server's budget."""
-        self.keep_alive = False
-        self.old = False
-        """HTTP/1.0, which has no chunks."""
-        self.reply: Reply | None = None
-        """Set when it was settled before its body was read."""
-        self.context: Any = None
-        """The handler's own."""
+class Request(msgspec.Struct, eq=False, gc=False):
+    began: float = msgspec.field(default_factory=monotonic)
+    method: bytes = b""
+    url: bytes = b""
+    headers: Headers = {}
+    body: list[bytes] = []
+    size: int = 0
+    """Body bytes counted against the server's budget."""
+    keep_alive: bool = False
+    old: bool = False
+    """HTTP/1.0, which has no chunks."""
+    reply: Reply | None = None
+    """Set when it was settled before its body was read."""
+    context: Any = None
+    """The handler's own."""
 
 
 class Source(Protocol):
@@ -65,6 +65,8 @@ class Downstream(asyncio.Protocol):
         self._overhead = 0  # bytes since the last that were body: a head, chunk sizes or trailers
         self._requests: deque[Request] = deque()  # the first is being answered
         self._task: asyncio.Task[None] | None = None
+        self._arrival: asyncio.Future[None] | None = None  # what the task waits for between requests
+        self._paused = False
         self._deaf = False
         self._chunked = False
         self._source: Source | None = None
@@ -89,13 +91,15 @@ class Downstream(asyncio.Protocol):
         head = self._head(reply.status, reply.lines, framing)
         self._transport.writelines((head,) if self._requests[0].method == b"HEAD" else (head, reply.body))
 
-    def start_stream(self, status: int, lines: bytes) -> None:
+    def start_stream(self, status: int, lines: bytes, data: bytes = b"") -> None:
+        """`data` is its first part, which shares a packet with the head."""
         if self._transport.is_closing():
             return
         request = self._requests[0]
         self._chunked = not request.old
         request.keep_alive &= self._chunked
-        self._transport.write(self._head(status, lines, b"transfer-encoding: chunked\r\n" * self._chunked))
+        head = self._head(status, lines, b"transfer-encoding: chunked\r\n" * self._chunked)
+        self._transport.writelines((head, _CHUNK % (len(data), data) if data and self._chunked else data))
 
     def pace(self, source: Source | None) -> None:
         """Pause `source` whenever the client falls behind."""
@@ -105,7 +109,7 @@ class Downstream(asyncio.Protocol):
 
     def write(self, data: bytes) -> None:
         if not self._transport.is_closing():
-            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+            self._transport.write(_CHUNK % (len(data), data) if self._chunked else data)
 
     def end_stream(self) -> None:
         if self._chunked:
@@ -132,39 +136,52 @@ class Downstream(asyncio.Protocol):
             framing += b"connection: close\r\n"
         elif request.old:
             framing += b"connection: keep-alive\r\n"
-        return b"%b%b%b\r\n" % (status_line(status), lines, framing)
+        return b"".join((STATUS_LINES[status], lines, framing, b"\r\n"))
 
     def _queue(self, request: Request) -> None:
         self._incoming, self._in_body, self._overhead, self.read_by = None, False, 0, inf
         self._requests.append(request)
-        if self._task is None:
+        if self._arrival:
+            arrival, self._arrival = self._arrival, None
+            arrival.set_result(None)
+        elif self._task is None:
             self._task = self._server.loop.create_task(self._answer())
         else:
-            self._transport.pause_reading()
+            self._pause()
 
     async def _answer(self) -> None:
+        """One task serves all of a connection's requests, as waking it costs less than making another."""
+        server, requests = self._server, self._requests
         try:
-            while self._requests:
-                request = self._requests[0]
+            while True:
+                request = requests[0]
                 if request.reply is None:
-                    await self._server.handler.serve(request, self)
+                    await server.handler.serve(request, self)
                 else:
                     self.send(request.reply)
-                self.drop_body(self._requests.popleft())
+                self.drop_body(requests.popleft())
                 if not request.keep_alive:
-                    self._hang_up()
-                    return
-                if self.blocked:  # else pipelined requests would pile up replies without bound
-                    self._transport.pause_reading()
-                else:
-                    self._transport.resume_reading()
+                    return self._hang_up()
+                if self.write_by != inf:  # else pipelined requests would pile up replies without bound
+                    self._pause()
+                elif self._paused:
+                    self._resume()
+                if not requests:
+                    idle_secs = RETIRE_SECS if server.closing else IDLE_SECS
+                    self.read_by = server.now + (server.limits.stall_secs if self._incoming else idle_secs)
+                    self._arrival = server.loop.create_future()
+                    await self._arrival
         except Exception:
             log.exception("a request met a fault in the router itself")
             self.abort()
-            return
-        self._task = None
-        wait = self._server.limits.stall_secs if self._incoming else IDLE_SECS
-        self.read_by = self._server.now + (RETIRE_SECS if self._server.closing and not self.busy else wait)
+
+    def _pause(self) -> None:
+        self._paused = True
+        self._transport.pause_reading()
+
+    def _resume(self) -> None:
+        self._paused = False
+        self._transport.resume_reading()
 
     # Ending
 
@@ -189,7 +206,7 @@ class Downstream(asyncio.Protocol):
         if not self._deaf:
             self._transport.close()
         elif not self._transport.is_closing():
-            self._transport.resume_reading()
+            self._resume()
             if self._transport.can_write_eof():
                 self._transport.write_eof()
         self._deaf = True
@@ -223,6 +240,7 @@ class Downstream(asyncio.Protocol):
         self._server.connections.discard(self)
         if self._task:
             self._task.cancel()
+        self._task = None
         self._discard()
         del self._parser  # it refers back to us
 
@@ -267,7 +285,7 @@ class Downstream(asyncio.Protocol):
 
     def _read_on(self) -> None:
         if len(self._requests) < 2 and not self.blocked:
-            self._transport.resume_reading()
+            self._resume()
 
     # The parser's calls
 
@@ -292,8 +310,8 @@ class Downstream(asyncio.Protocol):
         self._in_body = True
         request.method, request.keep_alive = parser.get_method(), parser.should_keep_alive()
         request.old = parser.get_http_version() != "1.1"
-        headers, coding = request.headers, request.headers.get(b"transfer-encoding")
-        length = int(headers.get(b"content-length", 0))
+        headers = request.headers
+        coding, length = headers.get(b"transfer-encoding"), int(headers.get(b"content-length", 0))
         if (
             self._overhead
             > MAX_HEAD_BYTES
@@ -322,9 +340,10 @@ class Downstream(asyncio.Protocol):
         else:
             request.body.append(data)
             if request.size > LARGE_BODY:  # the loop would read on for 8 MB before it served anyone else
-                self._transport.pause_reading()
+                self._pause()
                 server.loop.call_soon(self._read_on)
-        self.read_by = min(self.read_by + size / SLOWEST_BYTES_PER_SEC, server.now + server.limits.stall_secs)
+        earned, latest = self.read_by + size / SLOWEST_BYTES_PER_SEC, server.now + server.limits.stall_secs
+        self.read_by = earned if earned < latest else latest
 
     def on_message_complete(self) -> None:
         if self._incoming and not self._parser.should_upgrade():

@@ -1,7 +1,9 @@
 """What both sides of the relay share: headers, and replies that are whole in memory."""
 
 from http import HTTPStatus
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
+
+import msgspec
 
 Headers: TypeAlias = dict[bytes, bytes]
 """By lower-case name."""
@@ -28,18 +30,16 @@ HOP_HEADERS = frozenset(
 )
 JSON = b"content-type: application/json\r\n"
 
-_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+STATUS_LINES = {status: b"HTTP/1.1 %d \r\n" % status for status in range(1000)} | {
+    status.value: b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode()) for status in HTTPStatus
+}
 
 
-class Reply(NamedTuple):
+class Reply(msgspec.Struct, gc=False):
     status: int
     body: bytes = b""
     lines: bytes = b""
     """Header lines, each ending in CRLF."""
-
-
-def status_line(status: int) -> bytes:
-    return b"HTTP/1.1 %d %b\r\n" % (status, _PHRASES.get(status, b""))
 
 
 def header_lines(headers: Headers, dropped: frozenset[bytes]) -> bytes:
@@ -47,7 +47,11 @@ def header_lines(headers: Headers, dropped: frozenset[bytes]) -> bytes:
     named = headers.get(b"connection")
     if named is not None and named != b"keep-alive":
         dropped = dropped.union(name.strip() for name in named.lower().split(b","))
-    return b"".join([b"%b: %b\r\n" % header for header in headers.items() if header[0] not in dropped])
+    parts: list[bytes] = []
+    for name in headers:
+        if name not in dropped:
+            parts += name, b": ", headers[name], b"\r\n"
+    return b"".join(parts)
 
 
 def is_framed(headers: Headers) -> bool:

@@ -5,16 +5,19 @@ import socket
 import ssl
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple, Protocol, cast
 from urllib.parse import urlsplit
 
 import httptools
 
 from router.http.messages import MAX_HEAD_BYTES, Headers, is_framed
+from router.http.moderator import Moderator
 
 CONNECT_SECS = 3.0
 WRITE_AT_ONCE = 1 << 20
 MAX_FETCH_BYTES = 32 << 20
+DELAY_ACKS_EVERY = 32
 # A host that vanishes closes nothing. With these, the kernel finds out within 15 s.
 _KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
     (socket.IPPROTO_TCP, getattr(socket, name), value)
@@ -49,14 +52,31 @@ class Connection(asyncio.Protocol):
         self._in_body = False
         self._unsent: Iterator[memoryview] | None = None
         self._writable = True
+        self._moderator: Moderator | None = None  # while it reads for us
+        self._chunks = 0
         self.idle_since = 0.0
         """0 on its first use."""
 
-    def send(self, method: bytes, url: bytes, lines: bytes, body: list[bytes], receiver: Receiver) -> None:
+    def send(
+        self,
+        method: bytes,
+        url: bytes,
+        lines: bytes,
+        body: list[bytes],
+        receiver: Receiver,
+        soon: bool = False,
+    ) -> None:
+        """`soon` is after the loop's other work, so that the writes of one turn go out back to back."""
         self._receiver, self._headers, self._head_bytes, self._in_body = receiver, {}, 0, False
         size, upstream = sum(map(len, body)), self._upstream
-        head = b"%b %b%b HTTP/1.1\r\nhost: %b\r\n%bcontent-length: %d\r\n\r\n"
-        head %= (method, upstream.prefix, url, upstream.authority, lines, size)
+        length = b"content-length: %d\r\n\r\n" % size
+        head = b"".join((method, b" ", upstream.prefix, url, upstream.version_and_host, lines, length))
+        if soon:
+            upstream.loop.call_soon(self._write, head, body, size)
+        else:
+            self._write(head, body, size)
+
+    def _write(self, head: bytes, body: list[bytes], size: int) -> None:
         if self._transport.is_closing():
             self.connection_lost(None)
         elif size <= WRITE_AT_ONCE:
@@ -82,30 +102,57 @@ class Connection(asyncio.Protocol):
         """Give up `receiver`'s request, if it is still going. Closing is how vLLM is told to abort."""
         if self._receiver is receiver:
             self._receiver = None
-            self._transport.abort()
+            self.abort()
 
     def pause(self) -> None:
         if self._receiver:
+            self.unbatch()
             self._transport.pause_reading()
 
     def resume(self) -> None:
         if self._receiver:
+            self.unbatch()
             self._transport.resume_reading()
+
+    def flowed(self, moderator: Moderator) -> None:
+        """Called for each chunk in mid-stream, where the next may wait a moment."""
+        if self._moderator is None:
+            # Under TLS only the transport can read.
+            if moderator.count() and not self._upstream.tls and self._transport.is_reading():
+                self._transport.pause_reading()
+                self._descriptor = self._socket.fileno()
+                moderator.add(self._descriptor, self)
+                self._moderator, self._chunks = moderator, 0
+            return
+        if not self._chunks % DELAY_ACKS_EVERY:
+            # Acknowledging each chunk is a fifth of its cost. The kernel goes back to that at any lull.
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
+        self._chunks += 1
+
+    def unbatch(self) -> None:
+        if self._moderator is not None:
+            self._moderator.remove(self._descriptor)
+            self._moderator = None
+            if not self._transport.is_closing():
+                self._transport.resume_reading()
+
+    def abort(self) -> None:
+        self.unbatch()
+        self._transport.abort()
 
     def close(self) -> None:
         self._transport.close()
 
-    @property
-    def closed(self) -> bool:
+    def is_closing(self) -> bool:
         return self._transport.is_closing()
 
     # The transport's calls
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        sock = transport.get_extra_info("socket")
+        self._socket: socket.socket = transport.get_extra_info("socket")
         for level, option, value in _KEEPALIVE:
-            sock.setsockopt(level, option, value)
+            self._socket.setsockopt(level, option, value)
 
     def eof_received(self) -> None:
         if self._receiver and self._in_body and not is_framed(self._headers):
@@ -114,13 +161,15 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         receiver, self._receiver, self._unsent = self._receiver, None, None
-        vars(self).pop("_parser", None)  # it refers back to us
+        self.unbatch()
+        with suppress(AttributeError):
+            del self._parser  # it refers back to us
         if receiver:
             receiver.on_break(self.idle_since > 0 and self._head_bytes == 0)
 
     def data_received(self, data: bytes) -> None:
         if self._receiver is None:
-            self._transport.abort()
+            self.abort()
             return
         if not self._in_body:
             self._head_bytes += len(data)
@@ -129,9 +178,9 @@ class Connection(asyncio.Protocol):
         except httptools.HttpParserCallbackError:
             raise
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._transport.abort()
+            self.abort()
         if not self._in_body and self._head_bytes > MAX_HEAD_BYTES:
-            self._transport.abort()
+            self.abort()
 
     def pause_writing(self) -> None:
         self._writable = False
@@ -164,10 +213,12 @@ class Connection(asyncio.Protocol):
         if self._receiver and self._in_body:
             receiver, self._receiver = self._receiver, None
             if self._parser.should_keep_alive() and not self._unsent and self._writable:
+                if self._moderator is not None:
+                    self.unbatch()
                 self._transport.resume_reading()
                 self._upstream.keep(self)
             else:
-                self._transport.abort()
+                self.abort()
             receiver.on_end()
 
 
@@ -175,16 +226,19 @@ class Upstream:
     def __init__(self, url: str, idle_secs: float, tls: ssl.SSLContext | None = None) -> None:
         parts = urlsplit(url)
         self.loop = asyncio.get_running_loop()
-        self.authority, self.prefix = parts.netloc.encode(), parts.path.encode()
+        self.prefix = parts.path.encode()
+        self.version_and_host = b" HTTP/1.1\r\nhost: %b\r\n" % parts.netloc.encode()
+        self.tls = tls
         self._address = (parts.hostname or "", parts.port or 0)
-        self._tls = tls
         self._idle_secs = idle_secs
         self._idle: deque[Connection] = deque()
 
     def reuse(self) -> Connection | None:
-        self.expire()
         while self._idle:
-            if not (connection := self._idle.pop()).closed:
+            connection = self._idle.pop()
+            if connection.idle_since < self.loop.time() - self._idle_secs:
+                connection.close()
+            elif not connection.is_closing():
                 return connection
         return None
 
@@ -192,7 +246,7 @@ class Upstream:
         """Raises OSError, of which a timeout is one."""
         async with asyncio.timeout(CONNECT_SECS):
             _, connection = await self.loop.create_connection(
-                lambda: Connection(self), *self._address, ssl=self._tls
+                lambda: Connection(self), *self._address, ssl=self.tls
             )
         return connection
 

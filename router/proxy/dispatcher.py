@@ -18,9 +18,13 @@ class Dispatcher:
 
     async def decide(self, job: Job) -> Decision:
         """Does not suspend unless the job is held. A booking is the caller's to release."""
+        decisions = self.pool.submit(job, monotonic())
+        if len(decisions) == 1 and decisions[0].job is job:
+            self._set_timer()
+            return decisions[0]
         waiter: asyncio.Future[Decision] = self._loop.create_future()
         job.waiter = waiter
-        self._deliver(self.pool.submit(job, monotonic()))
+        self._deliver(decisions)
         try:
             return await waiter
         except asyncio.CancelledError:
@@ -61,6 +65,9 @@ class Dispatcher:
                 waiter.set_result(decision)
             elif isinstance(decision, Booking):
                 self.release(decision, Outcome.ABANDONED)
+        self._set_timer()
+
+    def _set_timer(self) -> None:
         if (wake_at := self.pool.wake_at) != self._timer_at:
             if self._timer:
                 self._timer.cancel()

@@ -1,5 +1,6 @@
 """One request, as its phases: read, identify the prefix, admit, hold and book, relay, finish."""
 
+import asyncio
 from dataclasses import replace
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -17,7 +18,7 @@ from router.proxy.errors import RefusedError, refusal_error
 from router.proxy.faults import Fault
 from router.proxy.headers import CREDENTIALS
 from router.proxy.identify import LONG_PROMPT_TOKENS, identify, prepare_keys, read
-from router.proxy.relay import Attempt
+from router.proxy.relay import SERVED, Attempt
 from router.proxy.resume import Transcript
 from router.proxy.retries import Failure
 from router.tenants.tenant import Tenant
@@ -69,6 +70,8 @@ class Exchange:
         self.client = client
         try:
             self.call = call = await read(self.proxy, self.request, self.api, self.tenant)
+            # Requests that came together take each phase together, while its code is in the CPU's caches.
+            await asyncio.sleep(0)
             self.body = call.body
             if call.edited and b"content-encoding" in self.request.headers:
                 self._count_expanded()
@@ -83,7 +86,7 @@ class Exchange:
             if self.begun:
                 self._cut()
             else:
-                self._send(self.proxy.error(self.request, self.api, error, self.request_id))
+                self.send(self.proxy.error(self.request, self.api, error, self.request_id))
         finally:
             self.proxy.finish(self)
 
@@ -118,7 +121,7 @@ class Exchange:
             if not await retries.may_retry(self, job):
                 break
         self.fault = self.failures[-1].fault
-        return self._cut() if self.begun else self._send(retries.last_word(self.failures))
+        return self._cut() if self.begun else self.send(retries.last_word(self.failures))
 
     async def _book(self, job: Job) -> Booking | None:
         """None if a retry has nowhere to go."""
@@ -139,22 +142,22 @@ class Exchange:
 
     async def _relay(self, attempt: Attempt, call: Call) -> Fault | None:
         """The one place where a booking that has been handed to us is released."""
-        engine, outcome = attempt.engine, Outcome.ABANDONED
+        engine, outcome = attempt.engine, None
         try:
             lines = self.proxy.headers.for_replica(self.request.headers, self.request_id, engine, call.edited)
             if self.api is RESPONSES and await self._keeps_responses(engine):
-                self.body = stored.with_new_id(self.body, engine, self.tenant)
+                self.body = stored.with_new_id(call.body, engine, self.tenant)
             if self.transcript:
                 url, self.body = self.transcript.request()
                 self.url = url or self.url
             fault = await attempt.run(lines)
-            outcome = Outcome.BUSY if fault is Fault.BUSY else Outcome.FAILED
-            if fault is None and attempt.outcome:
-                outcome = attempt.outcome
+            outcome = attempt.outcome if fault is None else Outcome.BUSY if fault is Fault.BUSY else None
+            if outcome is None:
+                outcome = Outcome.FAILED
             return fault
         finally:
             self.usage = attempt.usage if self.url is self.request.url else None
-            engine.settle(attempt.booking, outcome, self.usage)
+            engine.settle(attempt.booking, Outcome.ABANDONED if outcome is None else outcome, self.usage)
             if self.tenant.prompt_tokens and self.usage and self.usage.prompt_tokens:
                 self.tenant.prompt_tokens.spent += max(0, self.usage.prompt_tokens - self._charged)
 
@@ -165,11 +168,13 @@ class Exchange:
             engine, self.proxy.headers.for_replica(key, self.request_id, engine)
         )
 
-    def commit(self, attempt: Attempt, headers: Headers) -> None:
+    def commit(self, attempt: Attempt, headers: Headers, data: bytes) -> None:
         """The reply begins, so the body is dead weight, unless the stream may be resumed."""
-        if not self.begun:
+        if self.begun:
+            self.client.write(data)
+        else:
             self.begun, self.status = True, attempt.status
-            self.client.start_stream(attempt.status, self.reply_lines(attempt, headers))
+            self.client.start_stream(attempt.status, self.reply_lines(attempt, headers), data)
         if self.call and not self.transcript:
             self.client.drop_body(self.request)
             self.body = self.call.body = []
@@ -189,9 +194,7 @@ class Exchange:
             self.client.end_stream()
         elif self.begun:  # a replica would not take up the stream
             self._cut()
-        else:
-            self._send(attempt.reply)
-        if attempt.outcome is Outcome.SERVED:
+        if attempt.outcome is SERVED:
             attempt.engine.breaker.strikes = 0
             if self.failures:
                 retries.blame(self, attempt.engine)
@@ -210,6 +213,6 @@ class Exchange:
         self.client.write(events)
         self.client.end_stream()
 
-    def _send(self, reply: Reply) -> None:
+    def send(self, reply: Reply) -> None:
         self.status = reply.status
         self.client.send(reply)

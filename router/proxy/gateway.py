@@ -15,6 +15,7 @@ from router.apis.routes import DEFAULT, ROUTES
 from router.fleet.membership import Fleet
 from router.http.downstream import Downstream, Request
 from router.http.messages import JSON, Reply
+from router.http.moderator import Moderator
 from router.metrics.stats import Stats
 from router.prompts.reader import PromptReader
 from router.proxy import stored
@@ -56,6 +57,7 @@ class Gateway:
         self.routers = routers
         self.headers = HeaderRules(settings)
         self.stats = Stats()
+        self.moderator = Moderator()
         self.retry_budget = RetryBudget()
         self.quarantine = Quarantine()
         self.max_retries = 0 if settings.disable_retries else settings.retry_max_retries

@@ -1,7 +1,9 @@
 """Which headers cross the router, in each direction, and the few that it adds."""
 
+import os
 import re
-from random import getrandbits
+from binascii import hexlify
+from itertools import chain
 
 from router.fleet.engine import Engine
 from router.http.messages import HOP_HEADERS, Headers, Reply, bearer_line, header_lines
@@ -17,10 +19,16 @@ _CORS = {
 }
 
 
+def _some_ids() -> list[bytes]:
+    """Of 32 hex digits."""
+    return hexlify(os.urandom(16 * 256), b" ", 16).split()
+
+
 class HeaderRules:
     def __init__(self, settings: Settings) -> None:
         self._id_headers = [name.lower().encode() for name in settings.request_id_headers]
         self._origins = {origin.rstrip("/").encode() for origin in settings.cors_allowed_origins}
+        self._new_ids = chain.from_iterable(iter(_some_ids, None))
         key = settings.replica_key
         self._auth = bearer_line(key)
         # We must be able to read the reply, so the replica is not invited to compress it.
@@ -33,14 +41,16 @@ class HeaderRules:
         for name in self._id_headers:
             if name in headers and _REQUEST_ID.fullmatch(headers[name]):
                 return headers[name]
-        return b"%032x" % getrandbits(128)
+        return next(self._new_ids)
 
     def for_replica(
         self, headers: Headers, request_id: bytes, engine: Engine | None = None, edited: bool = False
     ) -> bytes:
         dropped = self._kept_from_replica | {b"content-encoding"} if edited else self._kept_from_replica
         rank = engine.rank_line if engine and b"x-data-parallel-rank" not in headers else b""
-        return b"%b%b%bx-request-id: %b\r\n" % (header_lines(headers, dropped), self._auth, rank, request_id)
+        return b"".join(
+            (header_lines(headers, dropped), self._auth, rank, b"x-request-id: ", request_id, b"\r\n")
+        )
 
     def for_client(self, headers: Headers, asked: Headers) -> bytes:
         lines = header_lines(headers, self._kept_from_client)

@@ -6,7 +6,7 @@ or the end of a reply that is not streamed. Until that commit, any fault leaves 
 
 import asyncio
 from time import monotonic
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from policies.jobs import Booking, Outcome
 from router.apis.base import CUT, Signal, Usage
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 MAX_WITHHELD_BYTES = 16 << 20
 MAX_WITHHELD_SECS = 25.0
 MAX_EVENT_BYTES = 64 << 20
+SERVED = Outcome.SERVED
 
 
 class Attempt:
@@ -51,7 +52,7 @@ class Attempt:
 
     def __init__(self, exchange: "Exchange", booking: Booking) -> None:
         self.booking = booking
-        self.engine = cast(Engine, booking.target)
+        self.engine: Engine = booking.target  # type: ignore[assignment]
         self.status = 0
         self.committed = False
         self.flowing = False
@@ -60,7 +61,7 @@ class Attempt:
         """Set once the replica has said that the reply is over."""
         self.usage: Usage | None = None
         self.reply: Reply | None = None
-        """A whole reply that has not been sent."""
+        """A reply that came whole."""
         self.check_by = booking.sent + exchange.proxy.timeout
         self._exchange = exchange
         self._api = exchange.api
@@ -75,26 +76,29 @@ class Attempt:
 
     async def run(self, lines: bytes) -> Fault | None:
         exchange, replica = self._exchange, self.engine.replica
-        connection, unreachable = replica.upstream.reuse(), Fault.UNREACHABLE
+        connection, was_stale = replica.upstream.reuse(), False
         while True:
             try:
                 self._connection: Connection = connection or await replica.upstream.connect()
             except OSError as error:
                 replica.unreachable(error)
-                return unreachable
+                # If it now refuses a new connection, it did not close the old one for being idle.
+                return Fault.BROKEN if was_stale else Fault.UNREACHABLE
             self._done: asyncio.Future[Fault | None] = replica.upstream.loop.create_future()
             replica.attempts.add(self)
             try:
-                self._connection.send(exchange.request.method, exchange.url, lines, exchange.body, self)
+                self._connection.send(
+                    exchange.request.method, exchange.url, lines, exchange.body, self, soon=True
+                )
                 fault = await self._done
             finally:
                 replica.attempts.discard(self)
                 self._connection.drop(self)
-                self._client.pace(None)
-            if fault is not Fault.STALE:
+                if self.committed:
+                    self._client.pace(None)
+            if fault is None or fault is not Fault.STALE:
                 return fault
-            # If it now refuses a new connection, it did not close the old one for being idle.
-            connection, unreachable = None, Fault.BROKEN
+            connection, was_stale = None, True
 
     def hung(self) -> None:
         if not self._client.blocked:
@@ -118,6 +122,7 @@ class Attempt:
         if self.flowing and data.endswith(b"\n\n") and self._api.is_plain(data):
             self.booking.output_tokens += 1
             self._client.write(data)
+            self._connection.flowed(self._exchange.proxy.moderator)
         elif self._splitter is None:
             self._pass(data, commit=self.status == 200 and self.booking.job.streamed)
         else:
@@ -134,10 +139,13 @@ class Attempt:
             if not self._splitter.rest or self._on_event(bytes(self._splitter.rest), whole=False):
                 self._end(None if self.outcome else Fault.BROKEN)
         elif self.committed:
-            self.outcome = Outcome.SERVED
+            self.outcome = SERVED
             self._end(None)
         else:
-            self._end(self._on_reply(b"".join(self._withheld)))
+            fault = self._on_reply(b"".join(self._withheld))
+            self._end(fault)
+            if fault is None and self.reply and not self._exchange.begun:  # it need not wait for our books
+                self._exchange.send(self.reply)
 
     def on_break(self, stale: bool) -> None:
         self._end(Fault.STALE if stale else Fault.BROKEN)
@@ -148,9 +156,8 @@ class Attempt:
         if signal in CUT or (not whole and signal is Signal.OUTPUT):
             self._end(Fault[signal.name] if whole else Fault.BROKEN)
             return False
-        if usage:  # Messages reports the prompt in its first event and the output in its last
-            known = self.usage or usage
-            self.usage = Usage(*(old if new is None else new for new, old in zip(usage, known, strict=True)))
+        if usage:
+            self.usage = usage.after(self.usage) if self.usage else usage
         if signal is Signal.QUIET:
             self._pass(event, commit=monotonic() - self.booking.sent > MAX_WITHHELD_SECS)
             return True
@@ -161,7 +168,7 @@ class Attempt:
             if self.booking.first_output is None:
                 self.engine.dispatcher.first_output(self.booking)
             if signal is Signal.END:
-                self.outcome = Outcome.SERVED
+                self.outcome = SERVED
         transcript = self._exchange.transcript
         if data := transcript.pass_on(event) if transcript else event:
             self._pass(data, commit=True)
@@ -180,23 +187,22 @@ class Attempt:
             return Fault.BUSY
         if status >= 500 and status != 501:
             return Fault.ERROR
-        self.outcome = Outcome.SERVED if status < 300 else Outcome.REJECTED
+        self.outcome = SERVED if status < 300 else Outcome.REJECTED
         return None
 
     def _pass(self, data: bytes, *, commit: bool) -> None:
-        if not self.committed:
-            self._withheld.append(data)
-            self._withheld_bytes += len(data)
-            if not commit and self._withheld_bytes <= MAX_WITHHELD_BYTES:
-                return
+        if self.committed:
+            self._relayed += self._splitter is None
+            self._client.write(data)
+            return
+        self._withheld.append(data)
+        self._withheld_bytes += len(data)
+        if commit or self._withheld_bytes > MAX_WITHHELD_BYTES:
             self.committed = True
-            self._exchange.commit(self, self._headers)
+            self._relayed += self._splitter is None
+            self._exchange.commit(self, self._headers, b"".join(self._withheld))
             self._client.pace(self._connection)
-            data = b"".join(self._withheld)
             self._withheld.clear()
-        if self._splitter is None:
-            self._relayed += 1
-        self._client.write(data)
 
     def _end(self, fault: Fault | None) -> None:
         self.flowing = False
