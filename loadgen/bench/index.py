@@ -6,29 +6,27 @@ import time
 import tracemalloc
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from heapq import heappop, heappush
 from itertools import count
 
-import msgspec
 import numpy as np
 from pydantic import Field
 
+from loadgen.bench.index_events import BLOCK, Figures, events
 from policies.index.updates import Change, Group, Kind, Layout, Tier, Update
 from policies.index.view import CacheView
-from policies.jobs import Booking, Job, Outcome
+from policies.jobs import Booking, Decision, Job, Outcome
 from policies.keys import TOKEN_BYTES, Keys, TokenPrompt, root_key
-from policies.pool import Pool
+from policies.pool import Pool, Tuning
 from policies.target import Target
 from replica.command.options import Options, parse
-from replica.events.ledger import Ledger
 
-BLOCK = 16
 SYSTEM_TOKENS = 12_288
 TURN_TOKENS = 2_000
 REPLY_BLOCKS = 20
 SHORT_TOKENS = 256
+TOKENS_PER_SEC = 10_000
 _ROOT = root_key()
-
-Figures = dict[str, float]
 
 
 class IndexOptions(Options):
@@ -37,6 +35,7 @@ class IndexOptions(Options):
     targets: int = Field(64, ge=1, description="replicas in the pool")
     blocks: int = Field(25_000, ge=1_000, description="blocks of 16 tokens in each replica's cache")
     prompt_tokens: int = Field(100_000, ge=16_000, title="TOKENS", description="length of the long prompt")
+    held: int = Field(1_000, ge=1, description="requests waiting in the overloaded pool")
     rounds: int = Field(300, ge=2, description="samples of each timing")
     seed: int = Field(0, ge=0, description="of the made-up prompts")
     as_json: bool = Field(False, description="print the figures as one JSON object")
@@ -96,20 +95,115 @@ class _Replica:
             self.store(keys[at : at + 1], evictable)
 
 
+class _Timer:
+    """CPU time of each `with` block."""
+
+    def __init__(self) -> None:
+        self._micros: list[float] = []
+
+    def __enter__(self) -> None:
+        self._start = time.thread_time_ns()
+
+    def __exit__(self, *_: object) -> None:
+        self._micros.append((time.thread_time_ns() - self._start) / 1e3)
+
+    def figures(self, name: str) -> Figures:
+        return {f"{name}, p{share} (us)": float(np.percentile(self._micros, share)) for share in (50, 99)}
+
+
 def _micros(name: str, prompts: Iterator[TokenPrompt], work: Callable[[TokenPrompt], object]) -> Figures:
-    samples = []
+    timer = _Timer()
     for prompt in prompts:
-        start = time.thread_time_ns()
-        work(prompt)
-        samples.append((time.thread_time_ns() - start) / 1e3)
-    return {f"{name}, p{share} (us)": float(np.percentile(samples, share)) for share in (50, 99)}
+        with timer:
+            work(prompt)
+    return timer.figures(name)
+
+
+class _Engines:
+    """Prefill what a pool books, each target in order at a steady speed. A reply is one token."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.now = 0.0
+        self.polls = _Timer()
+        self._pool = pool
+        self._free_at: dict[Target, float] = {}
+        self._running: list[tuple[float, int, Booking]] = []
+
+    def take(self, decisions: list[Decision]) -> None:
+        for booking in decisions:
+            if isinstance(booking, Booking):
+                start = max(self._free_at.get(booking.target, 0.0), self.now)
+                self._free_at[booking.target] = start + booking.new_tokens / TOKENS_PER_SEC
+                heappush(self._running, (self._free_at[booking.target], booking.id, booking))
+
+    def step(self) -> None:
+        """Go on to the next end of a request, or to the pool's own wake-up."""
+        pool, running = self._pool, self._running
+        if running and (pool.wake_at is None or running[0][0] <= pool.wake_at):
+            self.now, _, booking = heappop(running)
+            booking.output_tokens = 1
+            pool.first_output(booking, self.now)
+            pool.release(booking, Outcome.SERVED, self.now)
+        else:
+            self.now = max(self.now, pool.wake_at or 0.0)
+        with self.polls:
+            decisions = pool.poll(self.now)
+        self.take(decisions)
+
+
+def _decisions(name: str, pool: Pool, prompts: Iterator[TokenPrompt], clock: Iterator[float]) -> Figures:
+    """All of `Pool.submit` on an idle pool, with the prompt's keys."""
+    timer = _Timer()
+    for prompt, now in zip(prompts, clock, strict=False):
+        with timer:
+            (booking,) = pool.submit(Job(prompt, now), now)
+        assert isinstance(booking, Booking)
+        pool.release(booking, Outcome.REJECTED, now)
+    return timer.figures(f"decision, {name}")
+
+
+def _overloaded(
+    pool: Pool, held: int, others: Callable[[], TokenPrompt], prompts: Iterator[TokenPrompt], now: float
+) -> Figures:
+    """Decisions while `held` other requests wait, and the rounds that hand those out."""
+    engines, timer = _Engines(pool), _Timer()
+    engines.now = now
+
+    def submit_other() -> None:
+        engines.take(pool.submit(Job(others(), engines.now), engines.now))
+
+    for _ in range(8 * len(pool.targets)):  # nothing is held until speeds have been measured
+        submit_other()
+        submit_other()
+        engines.step()
+    for prompt in prompts:
+        for _ in range(10 * held + 1000):
+            if pool.held >= held:
+                break
+            submit_other()
+        else:
+            raise RuntimeError(f"the pool would hold only {pool.held} requests")
+        job = Job(prompt, engines.now)
+        with timer:
+            decisions = pool.submit(job, engines.now)
+        pool.withdraw(job)
+        for booking in [one for one in decisions if one.job is job]:
+            decisions.remove(booking)
+            if isinstance(booking, Booking):
+                pool.release(booking, Outcome.REJECTED, engines.now)
+        engines.take(decisions)
+        for _ in range(4):
+            engines.step()
+    return timer.figures("decision, later turn, with requests held") | engines.polls.figures(
+        "a round of those"
+    )
 
 
 def routing(options: IndexOptions) -> Figures:
     tokens = _Tokens(options.seed)
     system = tokens.take(SYSTEM_TOKENS)
     chat = system
-    pool = Pool()
+    pool = Pool(tuning=Tuning(max_hold_secs=3600))
     targets = [Target(f"replica-{number}") for number in range(options.targets)]
     replicas = [_Replica(target.cache, options.blocks) for target in targets]
     views = [target.cache for target in targets]
@@ -120,7 +214,7 @@ def routing(options: IndexOptions) -> Figures:
     while len(chat) // TOKEN_BYTES + 3 * TURN_TOKENS < options.prompt_tokens:
         chat += tokens.take(TURN_TOKENS)
         replicas[0].turn(tokens, chat, evictable=False)
-    clock = count(1)
+    clock = count(1.0)
 
     def later_turns(keyed: bool = False) -> Iterator[TokenPrompt]:
         for _ in range(options.rounds):
@@ -131,28 +225,30 @@ def routing(options: IndexOptions) -> Figures:
                 prompt.keys(BLOCK)
             yield prompt
 
+    def first_turns() -> Iterator[TokenPrompt]:
+        for _ in range(options.rounds):
+            yield _prompt(system + tokens.take(options.prompt_tokens - SYSTEM_TOKENS))
+
     def match_all(prompt: TokenPrompt) -> None:
         for view in views:
             view.match(prompt)
-
-    def decide(prompt: TokenPrompt) -> None:
-        now = float(next(clock))
-        for booking in pool.submit(Job(prompt, now), now):
-            if isinstance(booking, Booking):
-                pool.release(booking, Outcome.REJECTED, now)
 
     def keys(prompt: TokenPrompt) -> None:
         prompt.keys(BLOCK)
 
     figures = {"full garbage collection, added (ms)": max(_collection_millis() - empty_pause, 0.0)}
-    figures |= _micros("keys of a long prompt, later turn", later_turns(), keys)
+    gc.freeze()  # as the router does once it has started
+    figures |= _micros("keys, later turn", later_turns(), keys)
+    figures |= _micros("keys, first turn", first_turns(), keys)
     figures |= _micros("match on all targets", later_turns(keyed=True), match_all)
-    figures |= _micros("decision and release, with keys", later_turns(), decide)
+    figures |= _decisions("later turn", pool, later_turns(), clock)
+    figures |= _decisions("first turn", pool, first_turns(), clock)
+    figures |= _overloaded(
+        pool, options.held, lambda: _prompt(system + tokens.take(TURN_TOKENS)), later_turns(), next(clock)
+    )
     for replica in replicas[1:]:
         replica.serve(_prompt(chat))
-    figures |= _micros("match when all targets hold it", later_turns(keyed=True), match_all)
-    unseen = (_prompt(tokens.take(options.prompt_tokens)) for _ in range(options.rounds))
-    return figures | _micros("keys of a long prompt, never seen", unseen, keys)
+    return figures | _micros("match when all targets hold it", later_turns(keyed=True), match_all)
 
 
 def short_prompts(options: IndexOptions) -> Figures:
@@ -201,53 +297,6 @@ def memory(options: IndexOptions, prompt_tokens: int) -> Figures:
     return {f"bytes a block, prompts of {prompt_tokens} tokens": largest / options.blocks}
 
 
-def _batches(options: IndexOptions, per_store: int, stores: int) -> Iterator[bytes]:
-    """As vLLM sends them from a full cache: a removal for each block, then the store that caused them."""
-    random = np.random.default_rng(options.seed)
-    held: deque[int] = deque()
-    for _ in range(3 * options.blocks // (per_store * stores)):
-        events = []
-        for _ in range(stores):
-            hashes = random.integers(0, 1 << 64, per_store, dtype=np.uint64).tolist()
-            parent = held[-1] if held else None
-            held.extend(hashes)
-            where = {"medium": "GPU", "group_idx": 0}
-            while len(held) > options.blocks:
-                events.append({"type": "BlockRemoved", "block_hashes": [held.popleft()], **where})
-            stored = {"type": "BlockStored", "block_hashes": hashes, "parent_block_hash": parent}
-            stored |= {
-                "token_ids": random.integers(0, 150_000, per_store * BLOCK).tolist(),
-                "block_size": BLOCK,
-            }
-            events.append(
-                stored | where | {"extra_keys": [None] * per_store, "kv_cache_spec_kind": "full_attention"}
-            )
-        yield msgspec.msgpack.encode([0.0, events, 0])
-
-
-def events(options: IndexOptions, name: str, per_store: int, stores: int) -> Figures:
-    ledger, view = Ledger(), CacheView()
-    view.apply(ledger.clear(complete=True))
-    in_ledger = in_view = longest = 0
-    for payload in _batches(options, per_store, stores):
-        start = time.thread_time_ns()
-        update = ledger.apply(payload)
-        middle = time.thread_time_ns()
-        view.apply(update)
-        end = time.thread_time_ns()
-        in_ledger, in_view, longest = (
-            in_ledger + middle - start,
-            in_view + end - middle,
-            max(longest, end - start),
-        )
-    blocks = ledger.counters.stored + ledger.counters.removed
-    return {
-        f"{name}: block events a second, ledger and view": blocks * 1e9 / (in_ledger + in_view),
-        f"{name}: block events a second, view alone": blocks * 1e9 / in_view,
-        f"{name}: longest batch (ms)": longest / 1e6,
-    }
-
-
 def _collection_millis() -> float:
     gc.collect()
     start = time.thread_time_ns()
@@ -259,12 +308,13 @@ def main(argv: Sequence[str], prog: str) -> int:
     options = parse(IndexOptions, argv, prog)
     figures = routing(options) | short_prompts(options)
     figures |= memory(options, 4_000) | memory(options, SHORT_TOKENS)
-    figures |= events(options, "prefill", 512, 1) | events(options, "decode", 1, 8)
+    figures |= events(options.blocks, options.seed)
     if options.as_json:
         print(json.dumps(figures))
         return 0
     print(f"{options.targets} targets of {options.blocks:,} blocks")
     print(f"The long prompt has {options.prompt_tokens:,} tokens; all hold its first {SYSTEM_TOKENS:,}")
+    print(f"A decision is all of Pool.submit, with the keys. Overloaded, the pool holds {options.held:,}")
     for name, value in figures.items():
-        print(f"{name:<56}{value:>14,.{0 if value >= 100 else 1}f}")
+        print(f"{name:<62}{value:>14,.{0 if value >= 100 else 1}f}")
     return 0

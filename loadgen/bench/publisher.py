@@ -24,6 +24,7 @@ from pydantic import Field
 from redis import RedisError
 from redis.asyncio import Redis
 
+from loadgen.bench.index_events import BLOCK, Figures, engine_step
 from policies.target import Target
 from replica.command.errors import UsageError
 from replica.command.options import Options, parse
@@ -31,12 +32,9 @@ from replica.store.connection import connect
 from replica.store.format import DATA_SECS, Lease, decode, names
 from router.sync.feeds import Feeds
 
-BLOCK = 16
 URL = "http://bench.invalid:8000"
 _FILL_BLOCKS = 512
 _DEADLINE_SECS = 90
-
-Figures = dict[str, float]
 
 
 class PublisherOptions(Options):
@@ -66,25 +64,12 @@ class _Engine:
         self._buffer: deque[list[bytes]] = deque(maxlen=10_000)
 
     async def step(self, blocks: int) -> None:
-        where = {"medium": "GPU", "group_idx": 0}
         hashes = [self._random.getrandbits(64) for _ in range(blocks)]
         parent = self._held[-1] if self.sent % 8 else None
         self._held += hashes
-        events: list[dict[str, object]] = [
-            {"type": "BlockRemoved", "block_hashes": [self._held.popleft()], **where}
-            for _ in range(len(self._held) - self._room)
-        ]
-        store = {
-            "type": "BlockStored",
-            "block_hashes": hashes,
-            "parent_block_hash": parent,
-            "token_ids": self._random.choices(self._tokens, k=blocks * BLOCK),
-            "block_size": BLOCK,
-            "lora_id": None,
-            "extra_keys": [None] * blocks,
-            "kv_cache_spec_kind": "full_attention",
-        }
-        payload = msgspec.msgpack.encode([time.time(), [*events, store | where], 0])
+        evicted = [self._held.popleft() for _ in range(len(self._held) - self._room)]
+        events = engine_step(hashes, parent, self._random.choices(self._tokens, k=blocks * BLOCK), evicted)
+        payload = msgspec.msgpack.encode([time.time(), events, 0])
         self._buffer.append([b"", self.sent.to_bytes(8, "big"), payload])
         self.sent += 1
         await self._events.send_multipart(self._buffer[-1])
