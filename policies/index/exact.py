@@ -21,8 +21,8 @@ class Holdings:
         """Keys that have come to the GPU and left it, ever."""
         self.full: list[list[KeySet]] = []
         """For each full-attention group, its keys by tier."""
-        self.gpu: list[KeySet] = []
-        """The GPU's part of `full`."""
+        self.gpu = [KeySet()]
+        """The GPU's part of `full`; until there is one, an empty set."""
         self.sparse: list[tuple[int, list[KeySet]]] = []
         """For each window or state group: the blocks that a hit needs before its end, and its keys."""
         self._groups: dict[int, list[KeySet]] = {}
@@ -38,7 +38,7 @@ class Holdings:
             else:
                 needed = -(-(group.window - 1) // layout.block_size) if group.kind is Kind.WINDOW else 1
                 self.sparse.append((max(needed, 1), self._tiers(index)))
-        self.gpu = [tiers[Tier.GPU] for tiers in self.full]
+        self.gpu = [tiers[Tier.GPU] for tiers in self.full] or [KeySet()]
 
     def clear(self) -> None:
         self._groups = {}
@@ -66,11 +66,11 @@ class Holdings:
             del self._evicted[: -8 * (MIN_EVICTIONS + self.blocks[tier])]
 
     def on_gpu(self, key: int) -> bool:
-        return bool(self.gpu) and key in self.gpu[0]
+        return self.gpu[0].position(key) > 0
 
     def leading(self, keys: Keys, stop: int) -> int:
         """How many of a prompt's first `stop` attention blocks are on the GPU."""
-        return min([held.reach(keys, 0, stop) for held in self.gpu], default=0)
+        return min([held.reach(keys, 0, stop) for held in self.gpu])
 
     def evicted(self, key: int, since: int = 0) -> bool:
         """Whether the key left the GPU lately, and after `evictions` was `since`."""

@@ -32,9 +32,6 @@ class KeyLog:
     def __init__(self) -> None:
         self._start(0)
 
-    def __contains__(self, key: int) -> bool:
-        return self.position(key) > 0
-
     def position(self, key: int) -> int:
         """The key's place in `values`, until the next `add`; 0 if it is not held."""
         at = self._heads[key & self._mask]

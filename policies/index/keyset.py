@@ -60,13 +60,12 @@ class KeySet(KeyLog):
 
     def reach(self, keys: Keys, start: int, stop: int, guess: int = 0) -> int:
         """The index of the first of `keys[start:stop]` missing, or `stop`. A right `guess` saves time."""
-        ours = self._keys
         low, known, last_key = self._whole
         if start < known <= stop and keys[known - 1] == last_key:
             start = known
         else:
             known = 0
-        loose, hops = start, 0
+        ours, loose, hops = self._keys, start, 0
         while start < stop:
             key = keys[start]
             at = self._heads[key & self._mask]
@@ -82,14 +81,16 @@ class KeySet(KeyLog):
                 end = guess
             else:
                 end = agreeing(ours, shift, keys, start, end)
-            if hops > FEW or ours[at : shift + end] != keys[start:end]:
-                return self._reach_scattered(keys, loose, stop)
-            if start == known and (not known or shift == low):
-                self._whole = (shift, end, keys[end - 1])
             if end - start < _LONG:
                 hops += 1
-            elif not hops:
-                loose = end
+                is_whole = hops <= FEW and ours[at : shift + end] == keys[start:end]
+            else:
+                loose = loose if hops else end
+                is_whole = bytes(memoryview(keys)[start:end]).startswith(memoryview(ours)[at : shift + end])
+            if not is_whole:
+                return self._reach_scattered(keys, min(loose, start), stop)
+            if start == known and (not known or shift == low):
+                self._whole = (shift, end, keys[end - 1])
             start = end
         return start
 

@@ -69,14 +69,17 @@ class Matcher:
     def match(self, prompt: Prompt) -> Match:
         size = self.block_size
         keys = prompt.keys(size)
-        run = self._history.runs.get(keys[0]) if keys else None
+        runs = self._history.runs
+        run = runs.get(keys[0]) if keys else None
         if not (run or self.exact or self._tails):
             return _MISS
         # The engine always computes the last token, to have something to sample from.
-        stop = (prompt.length - 1) // size
-        if stop > len(keys):
-            stop = len(keys)
-        told_keys, told = self._told(prompt, keys, stop) if self.exact else (keys, 0)
+        stop = len(keys)
+        if stop * size >= prompt.length:
+            stop = max(prompt.length - 1, 0) // size
+        told_keys, told = keys, stop if self.exact else 0
+        if told and (self._lookahead or prompt.exact_length < prompt.length):
+            told_keys, told = self._told(prompt, keys, stop)
 
         # Blocks that placements say are computed, that they can vouch for, and that are being computed.
         at = computed = shared = coming = unnamed = named = 0
@@ -91,11 +94,11 @@ class Matcher:
                     shared = at
                 elif receipt.missed == self._epoch:
                     unnamed, named = at, receipt.named
-            run = self._history.runs.get(keys[at]) if at < stop else None
+            run = runs.get(keys[at]) if at < stop else None
 
         holdings = self._holdings
         if shared < told:
-            start, shared = shared, told if holdings.gpu else shared
+            start, shared = shared, told
             for held in holdings.gpu:
                 shared = held.reach(told_keys, start, shared, at)
         if shared < computed:
@@ -108,7 +111,7 @@ class Matcher:
             return self._with_tail(match, prompt, keys, self._tails) if self._tails else match
         gpu = shared * size
         cached = coming * size if coming > shared else gpu
-        return _make(Match, (gpu, 0, 0, cached - gpu, cached, cached))
+        return _make(Match, (gpu, 0, 0, cached - gpu, cached, cached)) if cached else _MISS
 
     def _by_tiers(
         self, keys: Keys, told_keys: Keys, told: int, shared: int, computed: int, coming: int
