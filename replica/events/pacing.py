@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-GATHER_SECS = 0.05
+GATHER_SECS = 0.1
 """The longest that batches wait to be taken together. Meanwhile a router goes by its own placements."""
 _SLICE_SECS = 0.002
 _slice_ends = 0.0
