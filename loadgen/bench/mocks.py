@@ -26,6 +26,7 @@ _REPLY = _HEAD + (
 )
 _CHUNK = b'data: %b"object":"chat.completion.chunk",%b%%19d,"choices":[{"index":0,"delta":' % (_HEAD, STAMP)
 _EVENT = _CHUNK + b'{"content":" word"},"finish_reason":null}]}\n\n'
+_MOST_LATE_SECS = 0.001
 _METRICS = b"""vllm:num_requests_running{engine="0"} 0
 vllm:cache_config_info{block_size="16",engine="0",num_gpu_blocks="25000"} 1
 """
@@ -73,6 +74,17 @@ class Mocks:
             client.send(Reply(200, _FIXED[request.url], JSON))
         else:
             client.send(Reply(404, b"{}", JSON))
+
+    async def emit_singly(self, every: float) -> None:
+        """Give each open stream an event that often, one by one with even gaps."""
+        due = time.monotonic()
+        while True:
+            for stream in (streams := list(self.streams)):
+                stream.write(_EVENT % time.monotonic_ns())
+                due = max(due + every / len(streams), time.monotonic() - _MOST_LATE_SECS)
+                await asyncio.sleep(0)
+                time.sleep(max(0, due - time.monotonic()))
+            await asyncio.sleep(0 if streams else every)
 
     async def emit(self, every: float) -> None:
         """Give each open stream an event that often, spread over the interval as separate engines would."""

@@ -74,12 +74,20 @@ async def _measure(router: Running, mocks: Mocks, seconds: float, seed: int) -> 
         router, [corpus.new_chats(rng, *CHATS["400 KB"])] * 4, seconds
     )
     figures["Render calls a request"] = (mocks.renders - renders) / requests
-    async with open_streams(router.upstream, mocks, STREAMS, 0.02) as streams:
+    figures |= await _chunks(router, mocks, seconds, "streamed chunk", singly=False)
+    return figures | await _chunks(router, mocks, seconds, "chunk that comes alone", singly=True)
+
+
+async def _chunks(router: Running, mocks: Mocks, seconds: float, name: str, *, singly: bool) -> Figures:
+    async with open_streams(router.upstream, mocks, STREAMS, 0.02, singly=singly) as streams:
         before, events = router.cpu_seconds(), streams.events
         await asyncio.sleep(seconds * 1.6)
-        figures["CPU µs, streamed chunk"] = (router.cpu_seconds() - before) / (streams.events - events) * 1e6
-        figures["MB after load"] = router.megabytes()
-    return figures
+        figures = {f"CPU µs, {name}": (router.cpu_seconds() - before) / (streams.events - events) * 1e6}
+        streams.delays = []
+        await asyncio.sleep(seconds / 3)
+        for rank in (50, 99):
+            figures[f"Delay µs, {name}, p{rank}"] = float(np.percentile(streams.delays, rank)) * 1e6
+        return figures | {"MB after load": router.megabytes()}
 
 
 def _render_micros(seed: int) -> float:

@@ -64,9 +64,11 @@ class Streams:
 
 
 @asynccontextmanager
-async def open_streams(upstream: Upstream, mocks: Mocks, count: int, every: float) -> AsyncIterator[Streams]:
+async def open_streams(
+    upstream: Upstream, mocks: Mocks, count: int, every: float, *, singly: bool = False
+) -> AsyncIterator[Streams]:
     """`count` streams, each with an event `every` so many seconds."""
-    streams, emitter = Streams(), asyncio.create_task(mocks.emit(every))
+    streams, emitter = Streams(), asyncio.create_task((mocks.emit_singly if singly else mocks.emit)(every))
     connections: list[Connection] = []
     try:
         async with asyncio.timeout(_OPEN_SECS):

@@ -69,7 +69,10 @@ class PromptReader:
         return model.spec.problem and f"cannot render the chats of {source}: {model.spec.problem}"
 
     async def build(self, spec: ModelSpec) -> Model:
-        model = await asyncio.to_thread(Model, spec, self._caches, self._threads)
+        thread = ThreadPoolExecutor(1)  # of its own, as the tokenizer keeps tables for each thread that lives
+        building = thread.submit(Model, spec, self._caches, self._threads)
+        thread.shutdown(wait=False)
+        model = await asyncio.wrap_future(building)
         model.warm_up()
         return model
 

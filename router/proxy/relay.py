@@ -34,6 +34,7 @@ class Attempt:
         "_done",
         "_exchange",
         "_headers",
+        "_moderator",
         "_progress",
         "_relayed",
         "_splitter",
@@ -66,6 +67,7 @@ class Attempt:
         self._exchange = exchange
         self._api = exchange.api
         self._client = exchange.client
+        self._moderator = exchange.proxy.moderator
         self._splitter: EventSplitter | None = None
         self._withheld: list[bytes] = []
         self._withheld_bytes = self._relayed = self._progress = 0
@@ -122,7 +124,7 @@ class Attempt:
         if self.flowing and data.endswith(b"\n\n") and self._api.is_plain(data):
             self.booking.output_tokens += 1
             self._client.write(data)
-            self._connection.flowed(self._exchange.proxy.moderator)
+            self._connection.flowed(self._moderator)
         elif self._splitter is None:
             self._pass(data, commit=self.status == 200 and self.booking.job.streamed)
         else:

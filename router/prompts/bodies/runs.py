@@ -20,8 +20,8 @@ from router.prompts.cache import Cache, Value
 from router.prompts.items import MOST_ITEMS_ON_LOOP, MOST_LISTED_ON_LOOP, Run
 from router.prompts.pace import Pace
 
-RUN_BYTES = 1 << 15
-"""The least that a run holds."""
+RUN_BYTES = 1 << 13
+"""The least that a run holds. Those far into a chat hold more, so that a long one has few."""
 
 _SAMPLE_BYTES = 512
 _MOST_GUESSES = 8
@@ -40,7 +40,7 @@ def decode(api: Api, data: bytes, cache: Cache[Value], group: str | None, pace: 
     seed = abs(hash((_SEED, group)))
     runs: list[Run] = []
     at = end = start
-    while (entry := cache.get(_key(data, at, seed))) and data.startswith(entry.value, at):
+    while (entry := cache.get(_key(data, _reach(start, at), seed))) and data.startswith(entry.value, at):
         entry.used = True
         runs.append(entry.value)
         at = end = at + len(entry.value)
@@ -54,8 +54,8 @@ def decode(api: Api, data: bytes, cache: Cache[Value], group: str | None, pace: 
     rest = getattr(fields, name)
     if isinstance(rest, list) and len(rest) <= MOST_ITEMS_ON_LOOP and not fields.cache_salt:
         # Only from its second turn on, so that a prompt that never returns costs no copy.
-        if runs or cache.get(seen := (*_key(data, start, seed), "seen")):
-            _learn(data, at, rest, cache, seed)
+        if runs or cache.get(seen := (*_key(data, _reach(start, start), seed), "seen")):
+            _learn(data, start, at, rest, cache, seed)
         else:
             cache.put(seen, Value(None), 0)
     if runs:
@@ -84,9 +84,14 @@ def _list_start(data: bytes, name: str) -> int:
     return -1
 
 
-def _key(data: bytes, at: int, seed: int) -> tuple[int]:
-    """Of the run that may begin at `at`. A tuple, unlike the cache's other keys."""
-    return (xxh3_64_intdigest(data[at + RUN_BYTES - _SAMPLE_BYTES : at + RUN_BYTES], seed),)
+def _reach(first: int, at: int) -> int:
+    """How far a run that begins at `at` must go, in a list that begins at `first`."""
+    return at + (RUN_BYTES if at - first < 8 * RUN_BYTES else 4 * RUN_BYTES)
+
+
+def _key(data: bytes, reach: int, seed: int) -> tuple[int]:
+    """Of the run that has this reach. A tuple, unlike the cache's other keys."""
+    return (xxh3_64_intdigest(data[reach - _SAMPLE_BYTES : reach], seed),)
 
 
 def _decode_around(api: Api, name: str, data: bytes, start: int, end: int, pace: Pace) -> Fields | None:
@@ -99,16 +104,16 @@ def _decode_around(api: Api, name: str, data: bytes, start: int, end: int, pace:
     return None
 
 
-def _learn(data: bytes, start: int, turns: list[Raw], cache: Cache[Value], seed: int) -> None:
+def _learn(data: bytes, first: int, start: int, turns: list[Raw], cache: Cache[Value], seed: int) -> None:
     """Cuts runs from `turns`, if they do stand at `start`. The last one is left out: it often changes."""
-    if sum(map(len, turns[:-1])) < RUN_BYTES:
+    at, reach = start, _reach(first, start)
+    if start + sum(map(len, turns[:-1])) < reach:
         return
-    at = start
     for turn in turns[:-1]:
         end = at + len(turn)
         if not (data.startswith(turn, at) and (comma := _COMMA(data, end))):
             return
         at = comma.end()
-        if end - start >= RUN_BYTES:
-            cache.put(_key(data, start, seed), Value(Run(memoryview(data)[start:end])), end - start)
-            start = at
+        if end >= reach:
+            cache.put(_key(data, reach, seed), Value(Run(memoryview(data)[start:end])), end - start)
+            start, reach = at, _reach(first, at)
