@@ -71,11 +71,11 @@ class Fleet:
 
     def start(self, job: Job, target: Target, match: Match, now: float, *, mirror: bool = False) -> Booking:
         """Count a request as in flight: ours, or as a `mirror` of another router's."""
-        speeds = self.speeds
-        booking = Booking(job, target, match, target.cache.place(job.prompt, now, match), now)
-        booking.work = speeds.work(target, booking.new_tokens, match.cached)
+        speeds, cache, new = self.speeds, target.cache, job.prompt.length - match.cached + job.extra_tokens
+        booking = Booking(job, target, match, cache.place(job.prompt, now, match), now, new)
+        booking.work = speeds.work(target, new, match.cached)
         if target.prefilling:
             booking.ahead = max(0.0, target.busy_until - now) / speeds.work(target, 1, 0)
-        booking.squeezed = target.sequences > 0 and 0 < target.cache.capacity < target.used
+        booking.squeezed = target.sequences > 0 and 0 < cache.capacity < cache.pinned + target.overhead
         target.start(booking, now, mirror=mirror)
         return booking

@@ -1,14 +1,31 @@
 """A request on its way through a pool: a job, then a booking or a refusal."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Any, TypeAlias
+
+from msgspec import Struct
 
 from policies.index.view import Match, Placement
 from policies.keys import Prompt
 
 if TYPE_CHECKING:
     from policies.target import Target
+
+WARM_UP = "(warm-up)"
+"""The tenant of our own requests, which are no sign of demand."""
+
+
+@dataclass(slots=True)
+class Slicing:
+    """A driver gives a job this if it can have the prompt's beginning computed ahead of the request."""
+
+    limit: int
+    """How many leading tokens it can send. It sets 0 when a slice fails."""
+    first: "Booking | None" = None
+    """The first slice, whose match is the job's real hit."""
+    end: int = 0
+    """Of the latest slice."""
 
 
 @dataclass(slots=True, eq=False)
@@ -35,17 +52,21 @@ class Job:
     """Targets that have failed this request."""
     pinned: "Target | None" = None
     """The only target that can serve it."""
+    slicing: Slicing | None = None
+    whole: "Job | None" = None
+    """Set on a slice of that job. The driver sends the slice, releases it, and submits the whole again."""
     waiter: Any = None
     """The driver's own handle on the request; policies never read it."""
 
 
-@dataclass(slots=True, eq=False)
-class Booking:
+class Booking(Struct, eq=False):
     job: Job
     target: "Target"
     match: Match
     placement: Placement
     sent: float
+    new_tokens: int = 0
+    """Prompt tokens that the engine should have to compute."""
     first_output: float | None = None
     output_tokens: int = 0
     """Streamed so far, kept up by the driver. A non-streamed reply shows none until it ends."""
@@ -67,11 +88,6 @@ class Booking:
     """The key by which its conversation's next turn will be known."""
     late: bool = False
     """It was sent too late to meet the TTFT target."""
-    new_tokens: int = field(init=False)
-    """Prompt tokens that the engine should have to compute."""
-
-    def __post_init__(self) -> None:
-        self.new_tokens = self.job.prompt.length - self.match.cached + self.job.extra_tokens
 
 
 class Reason(Enum):
@@ -96,3 +112,7 @@ class Outcome(Enum):
     REJECTED = "rejected"  # a 4xx: nothing ran, and nobody is to blame
     BUSY = "busy"  # 429 or 503
     FAILED = "failed"
+
+
+SERVED = Outcome.SERVED
+"""For the hot path: reading a member off an enum costs as much as two calls."""

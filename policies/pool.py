@@ -8,7 +8,7 @@ returns decisions may decide other held jobs too. The driver calls `poll` after 
 from typing import NamedTuple
 
 from policies.fleet import Fleet
-from policies.jobs import Booking, Decision, Job, Outcome
+from policies.jobs import SERVED, Booking, Decision, Job, Outcome
 from policies.rules import POLICIES
 from policies.sharing import Sharing
 from policies.target import Gauges, Target
@@ -77,7 +77,9 @@ class Pool:
         target = booking.target
         if booking not in target.bookings:
             return
-        if outcome is Outcome.SERVED:
+        if outcome is SERVED:
+            if booking.job.whole:
+                self.first_output(booking, now)
             if booking.first_output is None:
                 self.speeds.served_whole(booking, now)
             elif target.witness is booking:

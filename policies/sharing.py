@@ -2,7 +2,8 @@
 
 A report says what began, showed output and ended since the last one. Reports get lost and routers start
 late, so about once a second one also lists all that is in flight. A router that falls silent loses its
-lease, and its bookings are dropped. Prompts travel as block keys only.
+lease, and its bookings are dropped. Prompts travel as block keys only. Each router has its own queue, so a
+report also says which jobs it holds for each target, and the others let the more urgent ones go first.
 """
 
 from array import array
@@ -18,12 +19,14 @@ from policies.fleet import Fleet
 from policies.jobs import Booking, Job, Outcome
 from policies.keys import Keys
 from policies.rules.base import Policy
-from policies.target import Target
+from policies.target import Target, Want
 
 VERSION = 1
 LEASE_SECS = 2.0
 ROLL_CALL_SECS = 1.0
 MAX_NEWS = 128
+MAX_WANTS = 8
+"""For each target."""
 MAX_KEY_BYTES = 512 << 10
 """In one report. What does not fit still counts as load from the next roll call."""
 MAX_ROUTERS = 1024
@@ -61,6 +64,8 @@ class _Report(Struct, array_like=True):
     ended: list[_Ended]
     in_flight: dict[str, dict[int, _Count]] | None
     """The roll call: each booking's prompt length, by target and id."""
+    wants: dict[str, Annotated[list[Want], Meta(max_length=MAX_WANTS)]] = {}
+    """Their ranks count from the time of the report, since clocks differ."""
 
 
 _decode = msgspec.msgpack.Decoder(_Report).decode
@@ -83,6 +88,7 @@ class KeysPrompt:
 class _Peer:
     heard_at: float
     mirrors: dict[int, Booking] = field(default_factory=dict)
+    wants: dict[str, list[Want]] = field(default_factory=dict)
 
 
 class Sharing:
@@ -120,7 +126,8 @@ class Sharing:
         if now >= self._called_at + ROLL_CALL_SECS:
             self._called_at = now
             in_flight = {t.name: {b.id: b.job.prompt.length for b in t.bookings} for t in self._fleet.targets}
-        report = _Report(VERSION, began, self._prefilled, self._ended, in_flight)
+        wants = {t.name: _shifted(some[:MAX_WANTS], -now) for t, some in self._policy.wants().items()}
+        report = _Report(VERSION, began, self._prefilled, self._ended, in_flight, wants)
         self._began, self._prefilled, self._ended = [], [], []
         return msgspec.msgpack.encode(report)
 
@@ -149,11 +156,19 @@ class Sharing:
                 self._end(booking, ended.outcome, now)
         if report.in_flight is not None:
             self._call_roll(peer, report.in_flight, targets, now)
+        if report.wants or peer.wants:
+            peer.wants = {name: _shifted(wants, now) for name, wants in report.wants.items()}
+            self._gather_wants()
 
     def expire(self, now: float) -> None:
         for router in [name for name, peer in self._peers.items() if now - peer.heard_at > LEASE_SECS]:
             for booking in self._peers.pop(router).mirrors.values():
                 self._end(booking, Outcome.ABANDONED, now)
+            self._gather_wants()
+
+    def _gather_wants(self) -> None:
+        for target in self._fleet.targets:
+            target.wants = [want for peer in self._peers.values() for want in peer.wants.get(target.name, ())]
 
     def _mirror(self, peer: _Peer, began: _Began, targets: dict[str, Target], now: float) -> Booking | None:
         target = targets.get(began.target)
@@ -193,6 +208,10 @@ class Sharing:
                 self._show_output(
                     self._mirror(peer, _Began(number, name, lengths[number]), targets, now), now
                 )
+
+
+def _shifted(wants: list[Want], seconds: float) -> list[Want]:
+    return [want._replace(rank=want.rank + seconds) for want in wants]
 
 
 def _describe(booking: Booking, keys: bytes) -> _Began:

@@ -1,16 +1,20 @@
 """A routing target: one engine (a server's data-parallel rank) for one boot, and the load on it."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from math import exp, inf
 from typing import NamedTuple
 
 from policies.index.view import CacheView
-from policies.jobs import Booking, Outcome
+from policies.jobs import SERVED, Booking, Outcome
 from policies.keys import Prompt
 from policies.learning.pace import Pace
 
 INTAKE_SECS = 300.0
+FALL = 0.02
+"""Of the cache."""
 FOREIGN_CONTEXT = 1000
 """Assumed for a request that we know nothing of."""
 
@@ -24,6 +28,16 @@ class Gauges(NamedTuple):
 
 
 IDLE = Gauges(0, 0, 0.0)
+
+
+class Want(NamedTuple):
+    """A job that a router holds for a target. The lesser is the more urgent."""
+
+    priority: int
+    late: bool
+    rank: float
+    tokens: int
+    """The room that it needs."""
 
 
 @dataclass(slots=True, eq=False)
@@ -65,6 +79,8 @@ class Target:
     """Cache in use beyond the prompts that we know of, in tokens: replies, states and foreign requests."""
     gauges: Gauges = IDLE
     """The latest scrape."""
+    wants: Sequence[Want] = ()
+    """Those of the other routers."""
 
     prefill_pace: Pace = field(default_factory=Pace)
     decode_pace: Pace = field(default_factory=Pace)
@@ -75,6 +91,7 @@ class Target:
     witness_tokens: int = 0
     _scraped_at: float | None = None
     _unexplained: int = 0
+    _most: float = -inf
 
     @property
     def name(self) -> str:
@@ -84,11 +101,6 @@ class Target:
     def load(self) -> int:
         """Requests in flight, from all routers."""
         return len(self.bookings) + len(self.mirrors)
-
-    @property
-    def used(self) -> float:
-        """Tokens of cache that the requests in flight need."""
-        return self.cache.pinned + self.overhead
 
     def in_flight(self, prompt: Prompt) -> int:
         """Leading tokens that the prompt shares with a request in flight, and so needs no memory for."""
@@ -130,12 +142,16 @@ class Target:
         self.context -= job.prompt.length + job.extra_tokens
         if self.witness is booking:
             self.witness = None
-        computed = booking.first_output is not None or outcome is Outcome.SERVED
+        computed = booking.first_output is not None or outcome is SERVED
         self.cache.release(booking.placement, now, computed=computed)
 
     def assume_prefilled(self, now: float) -> None:
-        """A reply that is not streamed never shows that its prefill is over, so we go by the clock."""
-        for booking in [b for b in self.prefilling if not b.job.streamed and b.due <= now]:
+        """A reply that is not streamed never shows that its prefill is over, so we go by the clock.
+
+        Not for the newest while the engine says that some wait: their memory has yet to be taken.
+        """
+        admitted = islice(self.prefilling, max(0, len(self.prefilling) - self.gauges.waiting))
+        for booking in [b for b in admitted if not b.job.streamed and b.due <= now]:
             del self.prefilling[booking]
             self.prefill_tokens -= booking.new_tokens
 
@@ -160,7 +176,9 @@ class Target:
         # Prompts on their way are pinned in our books, and only in part in the engine's.
         least = gauges.cache_usage * self.cache.capacity - self.cache.pinned
         most = least + sum(booking.job.prompt.length for booking in self.prefilling)
-        self.overhead = min(max(self.overhead, least), most)
+        # A request may have ended before we hear of it, so a steep fall needs a second scrape too.
+        self.overhead = min(max(self.overhead, least), max(most, self._most - FALL * self.cache.capacity))
+        self._most = most
 
     def _stop_prefilling(self, booking: Booking, now: float) -> None:
         prefilling = self.prefilling

@@ -5,7 +5,7 @@ import json
 from pydantic import Field, field_validator
 
 from loadgen.engine.options import ProfileOptions
-from loadgen.report.summary import Summary, TargetOptions, Targets, summarize
+from loadgen.report.summary import Summary, TargetOptions, summarize
 from loadgen.report.table import print_summaries
 from loadgen.sim.coarse import coarse_block_size
 from loadgen.sim.run import Simulation
@@ -50,9 +50,7 @@ class SimulateOptions(TargetOptions, ProfileOptions, WorkloadOptions, title="fle
 def main(argv: list[str], prog: str) -> int:
     options = parse(SimulateOptions, argv, prog)
     profile, traffic = options.engine_profile(), open_traffic(options)
-    targets = Targets(
-        options.ttft_target or profile.ttft_target_secs, options.tpot_target or profile.tpot_target_secs
-    )
+    targets = options.targets(profile)
     # Policies get only the targets that were given, as a router does.
     tuning = Tuning(options.max_hold_secs, options.ttft_target, options.tpot_target)
     block_size = options.block_size or coarse_block_size(traffic.at(), profile)

@@ -16,7 +16,7 @@ from loadgen.sim.prompts import PiecePrompt
 from loadgen.sim.scenario import AddReplica, FleetChange, RemoveReplica, Scenario
 from loadgen.workloads.base import Request
 from policies.index.updates import Change, Update
-from policies.jobs import Booking, Decision, Job, Outcome, Reason, Refusal
+from policies.jobs import Booking, Decision, Job, Outcome, Reason, Refusal, Slicing
 from policies.pool import Pool
 from policies.target import Target
 
@@ -88,8 +88,12 @@ class Fleet:
         job = Job(
             call.prompt, now, request.streamed, tenant=request.tenant, session=request.session, waiter=call
         )
+        job.slicing = Slicing(call.prompt.length)
+        self._submit(router, job)
+
+    def _submit(self, router: _Router, job: Job) -> None:
         self._catch_up()
-        self._act(router, router.pool.submit(job, now))
+        self._act(router, router.pool.submit(job, self._clock.now))
 
     def _add(self, profile: Profile) -> None:
         scenario = self._scenario
@@ -128,6 +132,8 @@ class Fleet:
                     self._end(call, "no_replica")
                 else:
                     self._end(call, REFUSED, decision.retry_after)
+            elif decision.job.whole:
+                self._compute(router, decision)
             else:
                 self._dispatch(router, decision)
         wake_at = router.pool.wake_at
@@ -147,6 +153,13 @@ class Fleet:
             return
         keys = prompt.keys_with_output(profile.block_size, output_tokens, self._replies)
         replica.engine.submit(Sequence(keys, prompt.length, output_tokens, (router, booking)), now)
+        self._follow(replica)
+
+    def _compute(self, router: _Router, booking: Booking) -> None:
+        """A prompt of the router's own, for one output token."""
+        replica, prompt = self._by_target[booking.target], booking.job.prompt
+        keys = prompt.keys(replica.engine.profile.block_size)[:]
+        replica.engine.submit(Sequence(keys, prompt.length, 1, (router, booking)), self._clock.now)
         self._follow(replica)
 
     def _reject(self, sent: tuple[_Router, Booking]) -> None:
@@ -192,9 +205,15 @@ class Fleet:
 
     def _finish(self, sequence: Sequence) -> None:
         router, booking = sequence.handle
-        call: Call = booking.job.waiter
+        job, booking.cached_tokens = booking.job, sequence.cached_tokens
+        if job.whole:
+            booking.output_tokens = 0
+            router.pool.release(booking, Outcome.SERVED, self._clock.now)
+            self._submit(router, job.whole)
+            return
+        call: Call = job.waiter
         booking.output_tokens = call.result.output_tokens = sequence.output_tokens
-        booking.cached_tokens = call.result.cached_tokens = sequence.cached_tokens
+        call.result.cached_tokens = ((job.slicing and job.slicing.first) or booking).cached_tokens
         call.result.first_token = sequence.first_token if booking.job.streamed else None
         router.pool.release(booking, Outcome.SERVED, self._clock.now)
         self._end(call)

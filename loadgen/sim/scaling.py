@@ -1,6 +1,5 @@
 """A simulated fleet whose routers scale it as the real ones do."""
 
-from array import array
 from collections import Counter
 from dataclasses import replace
 
@@ -8,22 +7,15 @@ from loadgen.engine.sequence import Sequence
 from loadgen.sim.clock import Clock
 from loadgen.sim.fleet import Call, Fleet, _Router
 from loadgen.sim.scenario import FleetChange, RemoveReplica, Scenario
-from policies.jobs import Booking, Outcome
-from policies.keys import Keys, Prompt
-from policies.scaling.prefixes import WARM_UP
+from policies.jobs import WARM_UP, Booking, Outcome
+from policies.keys import Prompt
 from policies.scaling.scaler import TICK_SECS, Scaler
 from policies.scaling.worth import APPRAISE_SECS, losses
+from policies.scheduler.slices import Head
 
 
-class Head:
-    """The first tokens of a prompt."""
-
-    def __init__(self, prompt: Prompt, adapter: str | None, tokens: int) -> None:
-        self._prompt = prompt
-        self.length = self.exact_length = tokens
-
-    def keys(self, block_size: int) -> Keys:
-        return self._prompt.keys(block_size)[: self.length // block_size]
+def _cut(prompt: Prompt, adapter: str | None, tokens: int) -> Prompt:
+    return Head(prompt, tokens)
 
 
 class ScaledFleet(Fleet):
@@ -31,7 +23,7 @@ class ScaledFleet(Fleet):
 
     def __init__(self, scenario: Scenario, clock: Clock) -> None:
         super().__init__(scenario, clock)
-        self.scalers = {router: Scaler(router.pool, Head) for router in self._routers}
+        self.scalers = {router: Scaler(router.pool, _cut) for router in self._routers}
         self.warmed_tokens = 0
         self.desired: list[tuple[float, list[int | None]]] = []
         """Each change of what the routers ask for."""
@@ -72,15 +64,12 @@ class ScaledFleet(Fleet):
 
     def _warm(self, router: _Router, bookings: list[Booking]) -> None:
         for booking in bookings:
-            replica, prompt = self._by_target[booking.target], booking.job.prompt
-            keys = array("Q", prompt.keys(replica.engine.profile.block_size))
-            replica.engine.submit(Sequence(keys, prompt.length, 1, (router, booking)), self._clock.now)
-            self._follow(replica)
+            self._compute(router, booking)
 
     def _finish(self, sequence: Sequence) -> None:
         router, booking = sequence.handle
         warming = self.scalers[router].warming
-        if booking.job.tenant != WARM_UP or warming is None:
+        if booking.job.tenant != WARM_UP or booking.job.whole or warming is None:
             return super()._finish(sequence)
         self.warmed_tokens += sequence.prompt_tokens - sequence.cached_tokens
         booking.output_tokens = 0

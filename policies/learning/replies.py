@@ -20,6 +20,9 @@ class Replies:
         """At `tokens >> BUCKET_BITS`, the share of replies that are at least so long."""
         self._summarize()
 
+    def expected(self, most: int | None) -> float:
+        return most if most and most < self.mean else self.mean
+
     def add(self, tokens: int) -> None:
         self._counts[min(tokens, LONGEST) >> BUCKET_BITS] += 1
         self._seen += 1

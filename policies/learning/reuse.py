@@ -2,15 +2,17 @@
 
 from bisect import bisect
 from collections import OrderedDict
-from itertools import accumulate, islice
+from itertools import accumulate
 
+from policies.index.recent import Recent
 from policies.keys import Keys
 
-MAX_TURNS = 100_000
+MAX_TURNS = 32_768
 HORIZON_SECS = 1800.0
 LOOSE_TOKENS = 16, 96
 """So many of a prompt's last tokens may be different in its next turn: often, and at times."""
-MAX_NEW_BLOCKS = 8192
+SPAN = 128
+"""Blocks. Looking up every key of a long prompt would cost more than the rest of a decision."""
 MEMORY = 1000
 AGES = [2 ** (n / 2) for n in range(22)]
 SOON_SECS = 120.0
@@ -20,6 +22,10 @@ class Reuse:
     def __init__(self) -> None:
         self.conversational = 0.0
         """The share of recent requests that continued one which had ended within `SOON_SECS`."""
+        self.length = 0.0
+        """Of their prompts, on average."""
+        self._ends: Recent[int, tuple[int, ...]] = Recent(MAX_TURNS)
+        """By a span's first key, the places in it where turns have had their tails, deepest first."""
         self._turns: OrderedDict[int, float] = OrderedDict()
         """When each turn that nothing has continued yet ended, by its tail; oldest first."""
         self._gaps = [0.0] * (len(AGES) + 1)
@@ -28,7 +34,11 @@ class Reuse:
 
     def earlier_turn(self, keys: Keys) -> int | None:
         """The tail of the turn that a prompt continues."""
-        return next(filter(self._turns.__contains__, islice(reversed(keys), MAX_NEW_BLOCKS)), None)
+        for start in range((len(keys) - 1) // SPAN * SPAN, -1, -SPAN):
+            for index in self._ends.get(keys[start]) or ():
+                if index < len(keys) and keys[index] in self._turns:
+                    return keys[index]
+        return None
 
     def identify(
         self, keys: Keys, length: int, shared: int, block_size: int
@@ -40,17 +50,26 @@ class Reuse:
         blocks = min(max((length - LOOSE_TOKENS[1]) // block_size, shared // block_size + 1), last)
         return earlier, keys[blocks - 1] if blocks * block_size > shared else earlier
 
-    def arrived(self, earlier: int | None, now: float) -> None:
+    def arrived(self, earlier: int | None, length: int, now: float) -> None:
         ended = None if earlier is None else self._turns.pop(earlier, None)
         if ended is not None:
             self._gaps[bisect(AGES, now - ended)] += 1
+            self.length += (length - self.length) / 50 if self.length else length
         self._requests += 1
         soon = ended is not None and now - ended < SOON_SECS
         self.conversational += (soon - self.conversational) / 50
         if not int(self._requests) % 16:
             self._summarize(now)
 
-    def ended(self, tail: int, now: float) -> None:
+    def ended(self, tail: int, keys: Keys, now: float) -> None:
+        index = len(keys) - 1
+        while index >= 0 and keys[index] != tail:
+            index -= 1
+        if index < 0:  # another router's, whose keys were cut short
+            return
+        first = keys[index // SPAN * SPAN]
+        ends = self._ends.get(first) or ()
+        self._ends.put(first, ends if index in ends else tuple(sorted((*ends, index), reverse=True)))
         turns = self._turns
         turns[tail] = now
         turns.move_to_end(tail)

@@ -2,7 +2,7 @@
 
 from policies.fleet import Fleet
 from policies.jobs import Booking, Decision, Job, Outcome, Reason, Refusal
-from policies.target import Target
+from policies.target import Target, Want
 
 
 class Policy:
@@ -50,6 +50,10 @@ class Policy:
 
     def mirrored(self, booking: Booking, now: float) -> None:
         """Another router has booked this. Its first output and its end are told as for our own."""
+
+    def wants(self) -> dict[Target, list[Want]]:
+        """For the other routers: the jobs that are held for each target, and could be next there."""
+        return {}
 
     def removed(self, target: Target) -> None:
         """A target has left the pool."""

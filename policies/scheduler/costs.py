@@ -6,8 +6,9 @@ from math import inf
 from policies.fleet import Fleet
 from policies.index.view import Match
 from policies.learning.replies import Replies
+from policies.scheduler import slices
 from policies.scheduler.goals import Goals
-from policies.scheduler.memory import shortfall, wait_for_room
+from policies.scheduler.memory import shortfall, size_of, wait_for_room
 from policies.scheduler.protection import Protection
 from policies.scheduler.risk import Risk
 from policies.scheduler.tickets import Offer, Ticket
@@ -48,56 +49,69 @@ class Costs:
         job, speeds = ticket.job, self._speeds
         length = job.prompt.length
         offers = ticket.offers = []
-        deepest = -1
+        deepest, evicts = -1, self._protection.counts_harm and not ticket.begun
+        least, priced, pace = inf, None, 0.0
         for target, match in zip(targets, matches, strict=True):
-            gpu, host, disk, pending, shared, _ = match
-            cached = gpu + host + disk + pending
-            work = speeds.work(target, length - cached + job.extra_tokens, cached)
-            offer = Offer(target, match, work, speeds.latency + work)
+            # Most targets of a large fleet hold the same, and are as fast as the one before.
+            if match != priced or target.prefill_pace.factor != pace:
+                priced, pace = match, target.prefill_pace.factor
+                gpu, host, disk, pending, shared, cached = match
+                work = speeds.work(target, length - cached + job.extra_tokens, cached)
+                # A hybrid model will keep a state where the shared part ends, which later prompts hit.
+                gain = speeds.work(target, shared - cached, cached) if shared > cached else 0.0
+            offer = Offer(target, match, work, speeds.latency + work, -gain)
             if host or disk:
                 offer.delay += speeds.fetch(target, host, disk)
-            if shared > cached:  # a hybrid model will keep a state there, which later prompts hit
-                offer.affinity = -speeds.work(target, shared - cached, cached)
             if job.adapter is not None and job.adapter not in target.active_adapters:
                 offer.affinity += ADAPTER * self._goals.ttft
-            offer.harm = self._protection.harm(target, length - gpu - pending, now)
+            if evicts:
+                offer.harm = self._protection.harm(target, length - gpu - pending, now)
             if cached > deepest:
                 warmest, deepest = offer, cached
+            if offer.delay < least:
+                least = offer.delay
             offers.append(offer)
-        ticket.least_delay = min([offer.delay for offer in offers])
+        ticket.least_delay = least
         if deepest or job.session is not None:
             self._price_leaving(ticket, warmest, deepest)
 
     def _price_leaving(self, ticket: Ticket, warmest: Offer, deepest: int) -> None:
         goals, session = self._goals, ticket.job.session
         hinted = None if session is None else self._sessions.get(hash(session))
+        dearness, loyalty = COPY * (1 + goals.pressure), LOYALTY * goals.ttft
         for offer in ticket.offers:
             target = offer.target
             if offer.match.cached == deepest:
                 if hinted is not None and target.name == hinted:
-                    offer.affinity -= LOYALTY * goals.ttft
+                    offer.affinity -= loyalty
                 continue
             # Where fetching is slower than computing, a copy saves time and is not charged for.
-            copy = max(0.0, min(offer.work, offer.delay - warmest.delay))
+            if (copy := offer.delay - warmest.delay) <= 0:
+                continue
+            if copy > offer.work:
+                copy = offer.work
             if not ticket.continues and is_hot(warmest.target, target, deepest):
                 offer.affinity -= 1.01 * copy * (1 + WORK + WORK_PER_STREAM * target.sequences)
-            elif copy:
-                offer.affinity += COPY * (1 + goals.pressure) * copy + LOYALTY * goals.ttft * ticket.continues
+            else:
+                offer.affinity += dearness * copy + loyalty * ticket.continues
 
     def price_loads(self, ticket: Ticket, risk: Risk, now: float) -> None:
         """Fill in the terms that depend on what the targets are running, and the sum."""
         job, offers, speeds, goals = ticket.job, ticket.offers, self._speeds, self._goals
-        reply = min(self._replies.mean, job.max_tokens or self._replies.mean)
+        reply = self._replies.expected(job.max_tokens)
         own_step = (speeds.sequence + speeds.context * job.prompt.length) * job.sequences
-        longest = 0.0
+        size, longest = size_of(job, reply), 0.0
+        sliced = ticket.late and goals.pressure and now < ticket.due and self._fleet.tuning.slice_prompts
         for offer in offers:
             target, work = offer.target, offer.work
+            offer.slice_end, offer.stall = 0, work
+            if sliced:
+                slices.cut(offer, job, speeds, goals.ttft)
             streams, step = target.sequences, speeds.step_secs(target)
-            offer.crowding = work * (WORK + WORK_PER_STREAM * streams)
-            offer.crowding += reply * (step + streams * own_step)
-            short = shortfall(offer, job, reply)
-            offer.memory = short and wait_for_room(target, short, ROOM * self._replies.mean * step)
-            offer.risk = 0.0
+            offer.crowding = work * (WORK + WORK_PER_STREAM * streams) + reply * (step + streams * own_step)
+            offer.memory = offer.risk = 0.0
+            if streams and (short := shortfall(offer, job, size)):
+                offer.memory = wait_for_room(target, short, ROOM * self._replies.mean * step)
             offer.cost = offer.delay + offer.affinity + EVICTION * offer.harm + offer.crowding + offer.memory
             if streams and work > longest:
                 longest = work
@@ -109,12 +123,15 @@ class Costs:
         best = inf
         for place, offer in enumerate(offers):
             start = max(now, offer.target.busy_until)
-            if place < FEW or (place < MOST_WEIGHED and offer.cost + start < best):
-                offer.risk = MISS * goals.ttft * risk.of(offer, job.prompt.length, now)
-                best = min(best, offer.cost + offer.risk + start)
-            else:
-                offer.risk = max(offers[0].risk, offers[1].risk)
+            if place >= FEW and (place >= MOST_WEIGHED or offer.cost + start >= best):
+                likely = max(offers[0].risk, offers[1].risk)
+                for dearer in offers[place:]:
+                    dearer.risk = likely
+                    dearer.cost += likely
+                return
+            offer.risk = MISS * goals.ttft * risk.of(offer, job.prompt.length, now)
             offer.cost += offer.risk
+            best = min(best, offer.cost + start)
 
     def placed(self, session: str, target: Target) -> None:
         sessions = self._sessions

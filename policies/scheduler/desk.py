@@ -5,6 +5,7 @@ from policies.index.view import Match
 from policies.jobs import Booking, Job
 from policies.learning.replies import Replies
 from policies.learning.reuse import Reuse
+from policies.scheduler import slices
 from policies.scheduler.costs import Costs
 from policies.scheduler.fairness import Fairness
 from policies.scheduler.goals import Goals
@@ -17,6 +18,8 @@ from policies.target import Target
 QUOTE, REVIEW = 0.5, 0.1
 """In TTFT targets: how old a held job's matches may get, and the terms that depend on load."""
 LATE_SLOWER = 5
+AGEING = 4.0
+"""A job ranks as if it had come this many times its engine time later."""
 
 
 class Desk:
@@ -33,6 +36,8 @@ class Desk:
 
     def candidates(self, job: Job) -> list[Target]:
         targets = self.fleet.candidates(job)
+        if job.slicing and (home := _begun_on(job)) in targets:
+            return [home]
         if self.fairness.kept and job.tenant in self.fairness.flooding:
             return [target for target in targets if target not in self.fairness.kept] or targets
         return targets
@@ -40,11 +45,22 @@ class Desk:
     def issue(
         self, job: Job, targets: list[Target], matches: list[Match], continues: bool, risk: Risk, now: float
     ) -> Ticket:
-        ticket = Ticket(job, continues)
-        self._quote(ticket, targets, matches, risk, now)
-        ticket.late = now >= self.late_at(ticket)
+        ticket = Ticket(job, continues, begun=_begun_on(job) is not None)
+        self._quote(ticket, targets, matches, now)
+        ticket.late = ticket.begun or now >= self.late_at(ticket)
         ticket.seconds = ticket.least_delay + self.decode_secs(job)
+        # One that has begun goes first, since its slices take up cache until it is done.
+        head_start = self.fleet.tuning.max_hold_secs if ticket.begun else -AGEING * ticket.seconds
+        ticket.rank = job.arrived - head_start
+        self.set_due(ticket)
+        self._review(ticket, risk, now)
         return ticket
+
+    def set_due(self, ticket: Ticket) -> None:
+        job, limit = ticket.job, self.fleet.tuning.max_hold_secs
+        if job.max_hold is not None and job.max_hold < limit:
+            limit = job.max_hold
+        ticket.due = job.arrived + limit - ticket.least_delay
 
     def decode_secs(self, job: Job) -> float:
         """What its reply should add to an engine's steps."""
@@ -59,7 +75,8 @@ class Desk:
         targets = self.candidates(ticket.job)
         if targets:
             matches = [target.cache.match(ticket.job.prompt) for target in targets]
-            self._quote(ticket, targets, matches, self.risk, now)
+            self._quote(ticket, targets, matches, now)
+            self._review(ticket, self.risk, now)
         return bool(targets)
 
     def renew(self, ticket: Ticket, now: float) -> bool:
@@ -74,9 +91,14 @@ class Desk:
         return ticket.quoted_at == now and ticket.quoted_after == self.fleet.booked
 
     def book(self, ticket: Ticket, offer: Offer, now: float) -> Booking:
-        booking = self.send(ticket.job, offer.target, offer.match, ticket.tail, now)
+        job = ticket.job
+        if offer.slice_end and job.slicing:
+            booking = self.send(slices.job_of(offer, job), offer.target, offer.match, None, now)
+            job.slicing.first, job.slicing.end = job.slicing.first or booking, offer.slice_end
+        else:
+            booking = self.send(job, offer.target, offer.match, ticket.tail, now)
         booking.late = ticket.late
-        self.fairness.sent(ticket.job.tenant, ticket.seconds)
+        self.fairness.sent(job.tenant, ticket.seconds_of(offer))
         return booking
 
     def send(self, job: Job, target: Target, match: Match, tail: int | None, now: float) -> Booking:
@@ -85,15 +107,17 @@ class Desk:
             self.costs.placed(job.session, target)
         return self.fleet.book(job, target, match, now, tail)
 
-    def _quote(
-        self, ticket: Ticket, targets: list[Target], matches: list[Match], risk: Risk, now: float
-    ) -> None:
+    def _quote(self, ticket: Ticket, targets: list[Target], matches: list[Match], now: float) -> None:
         self.costs.quote(ticket, targets, matches, now)
         ticket.quoted_at, ticket.quoted_after = now, self.fleet.booked
-        self._review(ticket, risk, now)
 
     def _review(self, ticket: Ticket, risk: Risk, now: float) -> None:
         self.costs.price_loads(ticket, risk, now)
         self.priced += len(ticket.offers)
         ticket.review_at = now + REVIEW * self.goals.ttft * (LATE_SLOWER if ticket.late else 1)
         ticket.stuck_on = None
+
+
+def _begun_on(job: Job) -> Target | None:
+    slicing = job.slicing
+    return slicing.first.target if slicing and slicing.first and slicing.limit else None

@@ -11,12 +11,11 @@ from policies.scheduler.overload import Overload
 from policies.scheduler.planner import Obstacle
 from policies.scheduler.queue import Queue
 from policies.scheduler.tickets import Offer, Ticket
+from policies.target import Target, Want
 
-AGEING = 4.0
-"""A job ranks as if it had come this many times its engine time later."""
 NAP = 0.5
 """In TTFT targets: how long a job that would harm the working set sleeps between looks."""
-MOST_PRICED = 400
+MOST_PRICED = 64
 """Offers in one round. On a large fleet the rest wait for the next, so that streams are not stalled."""
 LONGEST_START_SECS = 60.0
 """Where waiting slows the demand, a job that is due is sent unless its engine is further behind than this."""
@@ -33,12 +32,11 @@ class Holding:
     def hold(self, ticket: Ticket, now: float) -> list[Decision]:
         job = ticket.job
         ticket.line = (job.priority, job.tenant if job.tenant in self._desk.fairness.flooding else None)
-        ticket.rank = job.arrived + AGEING * ticket.seconds
-        self._set_due(ticket)
+        ticket.waits_for = min(ticket.offers, key=lambda offer: offer.cost)
         return self._enqueue(ticket, now)
 
-    def poll(self, now: float) -> tuple[list[Decision], float]:
-        """What can be decided now, and when to look again."""
+    def poll(self, now: float, priced: int) -> tuple[list[Decision], float]:
+        """What can be decided now, and when to look again. `priced` offers count as the round's."""
         queue = self.queue
         self.overload.watch(now)
         self._follow_tuning()
@@ -46,7 +44,7 @@ class Holding:
         for ticket in queue.ringing(now):
             queue.remove(ticket)
             decisions += self._ring(ticket, now)
-        wake_at = self._round(decisions, now) if queue.tickets else inf
+        wake_at = self._round(decisions, now, priced) if queue.tickets else inf
         decisions += self._trim()
         return decisions, min(wake_at, queue.next_alarm)
 
@@ -54,15 +52,20 @@ class Holding:
         if ticket := self.queue.tickets.get(job):
             self.queue.remove(ticket)
 
-    def _set_due(self, ticket: Ticket) -> None:
-        job, limit = ticket.job, self._tuning.max_hold_secs
-        ticket.due = (
-            job.arrived + min(limit, inf if job.max_hold is None else job.max_hold) - ticket.least_delay
-        )
+    def wants(self) -> dict[Target, list[Want]]:
+        """A job can be next on a target only if it needs less room than all before it."""
+        wants: dict[Target, list[Want]] = {}
+        for ticket in self.queue.heads(self._desk.fairness.served, fresh_first=True):
+            if (offer := ticket.waits_for) and ticket.line[1] is None:
+                want, earlier = self._planner.want(ticket, offer), wants.setdefault(offer.target, [])
+                if not earlier or want.tokens < earlier[-1].tokens:
+                    earlier.append(want)
+        return wants
 
     def _enqueue(self, ticket: Ticket, now: float, *, nap: bool = False) -> list[Decision]:
         """Put a ticket in the queue, unless it is already clear that it would end in a refusal."""
-        if ticket.late and not self._desk.protection.closed_loop and self.overload.is_hopeless(ticket, now):
+        may_refuse = ticket.late and not (ticket.begun or self._desk.protection.closed_loop)
+        if may_refuse and self.overload.is_hopeless(ticket, now):
             return [self._refuse(ticket)]
         ticket.asleep = nap
         ticket.alarm = min(
@@ -77,6 +80,7 @@ class Holding:
         """A ticket has become late, has slept enough, or is due."""
         if not ticket.late and now >= self._desk.late_at(ticket):
             ticket.late = True
+            ticket.review_at = -inf  # it may now go in slices
             self._goals.count(missed=True)
         if now < ticket.due:
             return self._enqueue(ticket, now)
@@ -91,24 +95,27 @@ class Holding:
         return [self._book(ticket, offer, now)]
 
     def _can_start(self, ticket: Ticket, offer: Offer, now: float) -> bool:
+        if ticket.begun:
+            return True
         if self._desk.protection.closed_loop:
             return max(offer.target.busy_until - now, offer.memory) < LONGEST_START_SECS
         return not self._planner.obstacle(ticket, offer, now)
 
-    def _round(self, decisions: list[Decision], now: float) -> float:
+    def _round(self, decisions: list[Decision], now: float, priced: int) -> float:
         """Send the held jobs that can go. Returns when to look again."""
         planner, goals, queue = self._planner, self._goals, self.queue
         if (wake_at := planner.opens_at(now)) > now:
             return wake_at
         planner.begin()
-        wake_at, decided, priced = inf, len(decisions), self._desk.priced
+        wake_at, decided, limit = inf, len(decisions), self._desk.priced + MOST_PRICED - priced
         for ticket in queue.heads(self._desk.fairness.served, fresh_first=goals.pressure > 0):
-            if self._desk.priced > priced + MOST_PRICED:
+            if self._desk.priced >= limit:
                 return now + goals.tpot / 100
             if ticket.late and goals.pressure and planner.is_full():
                 continue
             offer, obstacle = self._consider(ticket, now)
             if offer and obstacle and obstacle is not Obstacle.WORKING_SET:
+                ticket.waits_for = None if ticket.late and obstacle is Obstacle.STREAMS else offer
                 wake_at = min(wake_at, planner.defer(ticket, offer, obstacle, now))
                 continue
             queue.remove(ticket)
@@ -140,7 +147,7 @@ class Holding:
 
     def _book(self, ticket: Ticket, offer: Offer, now: float) -> Booking:
         if ticket.late:
-            self.overload.sent_late(ticket.seconds, now)
+            self.overload.sent_late(ticket.seconds_of(offer), now)
         return self._desk.book(ticket, offer, now)
 
     def _refuse(self, ticket: Ticket) -> Refusal:
@@ -161,6 +168,6 @@ class Holding:
             self._max_hold = self._tuning.max_hold_secs
             for ticket in list(self.queue.tickets.values()):
                 self.queue.remove(ticket)
-                self._set_due(ticket)
+                self._desk.set_due(ticket)
                 ticket.alarm = min(ticket.alarm, ticket.due)
                 self.queue.add(ticket)

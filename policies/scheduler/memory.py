@@ -8,22 +8,27 @@ STATE_BLOCKS = 3
 """For the recurrent state of a hybrid model's request."""
 
 
-def needs(target: Target, job: Job, reply_tokens: float) -> float:
-    """Tokens that must come free first, if the job shares nothing with what is running. May be negative.
+def needs(target: Target, tokens: float) -> float:
+    """Tokens that must come free for a request that shares nothing with what is running. May be negative.
 
     An idle target, or one of unknown size, takes anything.
     """
     cache = target.cache
     if not (cache.capacity and target.sequences):
         return 0.0
-    tokens = job.prompt.length + job.extra_tokens + reply_tokens * job.sequences
-    return target.used + tokens + cache.hybrid * STATE_BLOCKS * cache.block_size - cache.capacity
+    if cache.hybrid:
+        tokens += STATE_BLOCKS * cache.block_size
+    return cache.pinned + target.overhead + tokens - cache.capacity
 
 
-def shortfall(offer: Offer, job: Job, reply_tokens: float) -> float:
+def size_of(job: Job, reply_tokens: float) -> float:
+    return job.prompt.length + job.extra_tokens + reply_tokens * job.sequences
+
+
+def shortfall(offer: Offer, job: Job, size: float) -> float:
     """Tokens that must come free first."""
     target = offer.target
-    short = needs(target, job, reply_tokens)
+    short = needs(target, size)
     if short <= 0:
         return 0.0
     if offer.in_flight is None:

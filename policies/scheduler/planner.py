@@ -11,11 +11,11 @@ from policies.fleet import Fleet
 from policies.learning.replies import Replies
 from policies.scheduler.costs import MISS
 from policies.scheduler.goals import Goals
-from policies.scheduler.memory import shortfall
+from policies.scheduler.memory import needs, shortfall, size_of
 from policies.scheduler.protection import Protection
 from policies.scheduler.risk import Risk
 from policies.scheduler.tickets import Offer, Ticket
-from policies.target import Target
+from policies.target import Target, Want
 
 MARGIN = 0.93
 """Of the TTFT target, that plans count on."""
@@ -69,10 +69,9 @@ class Planner:
         goals, target = self._goals, offer.target
         wait = (self.wait(target, now) if target.prefilling else 0.0) + self._claims.get(target, 0.0)
         cost = offer.cost + wait * (1 + CALM_WAIT * (1 - goals.pressure))
-        waited = now - ticket.job.arrived
-        if not ticket.late and waited + wait + offer.delay > MARGIN * goals.ttft:
+        if not ticket.late and now - ticket.job.arrived + wait + offer.delay > MARGIN * goals.ttft:
             cost += MISS * goals.ttft
-        if offer.harm and now < ticket.due and self._is_harmful(offer, waited):
+        if offer.harm and self._is_harmful(ticket, offer, now):
             cost += FORBIDDEN
         return cost
 
@@ -80,9 +79,13 @@ class Planner:
         offers = ticket.offers
         if len(offers) == 1:
             return offers[0]
-        costs = [self.cost(ticket, offer, now) for offer in offers]
-        least = min(costs) + _SAME
-        tied = [offer for offer, cost in zip(offers, costs, strict=True) if cost <= least]
+        least, tied = inf, []
+        for offer in offers:
+            # Waiting only adds to an offer's own cost.
+            if offer.cost <= least + _SAME and (cost := self.cost(ticket, offer, now)) <= least + _SAME:
+                if cost < least - _SAME:
+                    least, tied = cost, []
+                tied.append(offer)
         if len(tied) == 1:
             return tied[0]
         target = self._fleet.break_tie(ticket.job, [offer.target for offer in tied], tied[0].match.shared)
@@ -92,7 +95,7 @@ class Planner:
         """Why the job cannot take the offer now."""
         goals, job, target = self._goals, ticket.job, offer.target
         pressure, waited = goals.pressure, now - job.arrived
-        if offer.harm and now < ticket.due and self._is_harmful(offer, waited):
+        if offer.harm and self._is_harmful(ticket, offer, now):
             return Obstacle.WORKING_SET
         backlog = max(0.0, target.busy_until - now) + self._claims.get(target, 0.0)
         if backlog > self._lead() and backlog + offer.work > SHORT * goals.ttft:
@@ -101,8 +104,10 @@ class Planner:
             return Obstacle.TURN
         if target in self._reserved and (not pressure or self._reserved[target] != ticket.line):
             return Obstacle.TURN
-        if shortfall(offer, job, min(self._replies.mean, job.max_tokens or inf)):
+        if shortfall(offer, job, size_of(job, self._replies.expected(job.max_tokens))):
             return Obstacle.MEMORY
+        if target.wants and self._gives_way(ticket, offer):
+            return Obstacle.TURN
         if ticket.late:
             allowed = LATE_RISK / pressure if pressure else inf
         elif pressure or offer.risk:
@@ -145,5 +150,23 @@ class Planner:
         """Whether jobs in time are waiting for every target."""
         return len(self._contested) >= len(self._fleet.targets)
 
-    def _is_harmful(self, offer: Offer, waited: float) -> bool:
-        return self._protection.is_on and waited < self._protection.hold_secs(offer.harm)
+    def _is_harmful(self, ticket: Ticket, offer: Offer, now: float) -> bool:
+        protection, job = self._protection, ticket.job
+        # Slices must begin early enough for others to pass between them.
+        until = ticket.due - offer.work if offer.slice_end else ticket.due
+        return protection.is_on and now < min(until, job.arrived + protection.hold_secs(offer.harm))
+
+    def want(self, ticket: Ticket, offer: Offer) -> Want:
+        job = ticket.job
+        tokens = int(size_of(job, self._replies.expected(job.max_tokens))) - (offer.in_flight or 0)
+        return Want(job.priority, ticket.late, ticket.rank, tokens)
+
+    def _gives_way(self, ticket: Ticket, offer: Offer) -> bool:
+        """To another router's more urgent job that fits. Else both would take the same room at once."""
+        ours, target = self.want(ticket, offer), offer.target
+        return any(
+            theirs < ours
+            and needs(target, theirs.tokens) <= 0
+            and (ticket.late or needs(target, theirs.tokens + ours.tokens) > 0)
+            for theirs in target.wants
+        )

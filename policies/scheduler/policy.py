@@ -4,15 +4,15 @@ from math import inf
 
 from policies.fleet import Fleet
 from policies.index.view import Match
-from policies.jobs import Booking, Decision, Job, Outcome, Reason, Refusal
+from policies.jobs import SERVED, WARM_UP, Booking, Decision, Job, Outcome, Reason, Refusal
 from policies.rules.base import Policy
 from policies.scheduler.costs import EVICTION, is_hot
 from policies.scheduler.desk import Desk
 from policies.scheduler.holding import Holding
-from policies.scheduler.memory import needs
+from policies.scheduler.memory import needs, size_of
 from policies.scheduler.risk import Risk
 from policies.scheduler.tickets import Ticket
-from policies.target import Target
+from policies.target import Target, Want
 
 HOME_WAIT = 0.1
 """In TTFT targets: the longest backlog that leaves a job's home at ease."""
@@ -36,30 +36,34 @@ class CacheAware(Policy):
         if not targets:
             return [Refusal(job, Reason.NO_TARGET)]
         matches, warmest, earlier, tail = self._identify(job, targets)
-        if not job.avoid:
-            self._reuse.arrived(earlier, now)
+        is_new = not (job.slicing and job.slicing.first)
+        if is_new and not job.avoid:
+            self._reuse.arrived(earlier, job.prompt.length, now)
         if warmest is not None and self._stays(job, targets, warmest, matches[warmest], earlier, now):
             booking = desk.send(job, targets[warmest], matches[warmest], tail, now)
-            if job.tenant:
+            if job.tenant and is_new:
                 desk.fairness.asked(job.tenant, booking.work + desk.decode_secs(job), now)
             return [booking]
 
         ticket = desk.issue(job, targets, matches, earlier is not None, desk.risk, now)
         ticket.tail = tail
-        desk.fairness.asked(job.tenant, ticket.seconds, now)
-        if ticket.late:
-            self._goals.count(missed=ticket.continues, hopeless=not ticket.continues)
+        if is_new:
+            desk.fairness.asked(job.tenant, ticket.seconds, now)
+            if ticket.late:
+                self._goals.count(missed=ticket.continues, hopeless=not ticket.continues)
         may_hold = self._may_hold(ticket)
         if not (may_hold and self.held):
             self._planner.begin()
             offer = self._planner.best(ticket, now)
+            if not may_hold:
+                offer.slice_end = 0
             if not (may_hold and self._planner.obstacle(ticket, offer, now)):
                 return [desk.book(ticket, offer, now)]
-        return self._holding.hold(ticket, now) + self.poll(now)
+        return self._holding.hold(ticket, now) + self.poll(now, len(targets))
 
-    def poll(self, now: float) -> list[Decision]:
+    def poll(self, now: float, priced: int = 0) -> list[Decision]:
         self._goals.refresh(now)
-        decisions, wake_at = self._holding.poll(now)
+        decisions, wake_at = self._holding.poll(now, priced)
         self.held = len(self._holding.queue.tickets)
         self.wake_at = wake_at if self.held else None
         return decisions
@@ -99,9 +103,9 @@ class CacheAware(Policy):
 
     def released(self, booking: Booking, outcome: Outcome, now: float) -> None:
         self._desk.risk.changed(booking.target)
-        served = outcome is Outcome.SERVED
+        served = outcome is SERVED
         if booking.tail is not None and (served or booking.first_output is not None):
-            self._reuse.ended(booking.tail, now)
+            self._reuse.ended(booking.tail, booking.placement.keys, now)
         if served and (tokens := booking.output_tokens // booking.job.sequences):
             self._desk.replies.add(tokens)
             if not booking.late:
@@ -110,12 +114,17 @@ class CacheAware(Policy):
     def mirrored(self, booking: Booking, now: float) -> None:
         desk = self._desk
         desk.risk.changed(booking.target)
-        self._reuse.arrived(self._reuse.earlier_turn(booking.placement.keys), now)
+        if booking.job.tenant == WARM_UP:
+            return
+        self._reuse.arrived(self._reuse.earlier_turn(booking.placement.keys), booking.job.prompt.length, now)
         desk.fairness.asked(booking.job.tenant, booking.work + desk.decode_secs(booking.job), now)
         if booking.late:
             self._goals.count(
                 missed=booking.sent > booking.job.arrived, hopeless=booking.sent <= booking.job.arrived
             )
+
+    def wants(self) -> dict[Target, list[Want]]:
+        return self._holding.wants() if self._goals.pressure else {}
 
     def removed(self, target: Target) -> None:
         self._desk.risk.changed(target)
@@ -147,10 +156,9 @@ class CacheAware(Policy):
         warmest, tied = None, False
         for target in targets:
             match = target.cache.match(prompt)
-            gpu, host, disk, pending, reach, _ = match
-            if reach:
+            if reach := match.shared:
                 shared = reach if reach > shared else shared
-                cached = gpu + host + disk + pending
+                cached = match.cached
                 if cached > deepest:
                     deepest, warmest, tied = cached, len(matches), False
                 elif cached == deepest and warmest is not None:
@@ -187,7 +195,7 @@ class CacheAware(Policy):
         return not target.sequences or (
             self._planner.wait(target, now) < HOME_WAIT * goals.ttft
             and 2 * self.fleet.speeds.step_secs(target) < goals.tpot
-            and needs(target, job, self._desk.replies.mean) <= 0
+            and needs(target, size_of(job, self._desk.replies.mean)) <= 0
         )
 
     def _appraise(self, job: Job, targets: list[Target], now: float) -> Ticket:

@@ -37,10 +37,14 @@ class Protection:
     def is_on(self) -> bool:
         return self._goals.pressure > 0 and self._reuse.conversational > CONVERSATIONAL
 
+    @property
+    def counts_harm(self) -> bool:
+        return self._reuse.conversational >= WORTH_PRICING
+
     def harm(self, target: Target, tokens: int, now: float) -> float:
         """Seconds to get back the live tokens that `tokens` new ones would push off the GPU."""
         reuse, cache, speeds = self._reuse, target.cache, self._speeds
-        if reuse.conversational < WORTH_PRICING or not cache.capacity:
+        if not cache.capacity:
             return 0.0
         needed = tokens + int(HEADROOM * cache.capacity)
         live = sum(count * reuse.chance(now - used) for count, used in cache.next_evicted(needed))
@@ -51,7 +55,7 @@ class Protection:
         live = min(live, tokens)
         if cache.exact and cache.blocks()[Tier.HOST]:
             return speeds.fetch(target, int(live), 0)
-        return live * speeds.work(target, 1, target.context // (2 * target.sequences or 1))
+        return live * speeds.work(target, 1, int(reuse.length) // 2)
 
     def hold_secs(self, harm: float) -> float:
         """How long after its arrival a job may do this harm."""

@@ -35,7 +35,7 @@ class Risk:
         kept = self._kept.get(offer.target)
         if kept is None or kept[0] < now:
             kept = self._kept[offer.target] = (now + KEPT_TOKENS * self._goals.tpot, {})
-        like = (round(4 * log(offer.work + 0.1 * self._goals.tpot)), length >> 14)
+        like = (round(4 * log(offer.stall + 0.1 * self._goals.tpot)), length >> 14)
         risk = kept[1].get(like)
         if risk is None:
             risk = kept[1][like] = self._spoiled(offer, length, now)
@@ -52,7 +52,7 @@ class Risk:
         if lesser_gain <= 0:
             return RUINOUS
         resumes = max(now, target.busy_until)
-        stall = offer.work + (0.0 if target.prefilling else max(0.0, speeds.latency - step))
+        stall = offer.stall + (0.0 if target.prefilling else max(0.0, speeds.latency - step))
         longer, spoiled = self._replies.longer, 0.0
         for booking in (*target.bookings, *target.mirrors):
             began, tokens = booking.first_output, booking.output_tokens

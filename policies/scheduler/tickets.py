@@ -30,6 +30,10 @@ class Offer(Struct, eq=False):
     """Streams that it would make too slow."""
     cost: float = 0.0
     """All of these, with `harm` weighted. The wait behind other prefills comes on top."""
+    slice_end: int = 0
+    """Set if the offer is to compute only so many of the prompt's tokens for now."""
+    stall: float = 0.0
+    """The `work` of what would be sent."""
     in_flight: int | None = None
     """Tokens that it shares with a running request, once that has mattered."""
 
@@ -46,10 +50,14 @@ class Ticket(Struct, eq=False):
     review_at: float = -inf
     stuck_on: Offer | None = None
     """The offer that it last found no room in."""
+    waits_for: Offer | None = None
+    """The offer for which other routers' jobs should let it go first."""
     tail: int | None = None
     """The key by which its own next turn will be known."""
     late: bool = False
     """It can no longer get its first token in time."""
+    begun: bool = False
+    """A slice of it has been computed, so it stays with that target and is not refused."""
 
     # Its place in the queue.
     serial: int = 0
@@ -61,3 +69,7 @@ class Ticket(Struct, eq=False):
     """When it must be sent or refused."""
     alarm: float = inf
     asleep: bool = False
+
+    def seconds_of(self, offer: Offer) -> float:
+        """The part of `seconds` that taking the offer uses up."""
+        return offer.stall if offer.slice_end else self.seconds

@@ -163,3 +163,25 @@ def test_every_job_is_decided_once_in_time_and_nothing_leaks(policy, seed):
         pool.release(booking, Outcome.ABANDONED, now)
     assert not [decision for decision in pool.poll(now + 100) if isinstance(decision, Booking | Refusal)]
     assert_empty(pool)
+
+
+def test_a_reply_that_is_not_streamed_keeps_its_memory_while_it_waits_in_the_engine():
+    pool = make_pool(targets=1, capacity=16_000)
+    (target,) = pool.targets
+    send(pool, job(("running", 12_000), streamed=False))
+    send(pool, job(("waiting", 8000), streamed=False))
+    for now in (10.0, 11.0, 12.0):
+        pool.observe(target, Gauges(running=1, waiting=1, cache_usage=0.75), now)
+    assert target.cache.pinned + target.overhead == 20_000
+
+
+def test_one_scrape_that_knows_of_an_end_before_we_do_frees_nothing_twice():
+    pool = make_pool(targets=1, capacity=16_000)
+    (target,) = pool.targets
+    bookings = [send(pool, job((n, 6400))) for n in range(2)]
+    for booking in bookings:
+        pool.first_output(booking, 1.0)
+    pool.observe(target, Gauges(2, 0, 0.8), 2.0)
+    pool.observe(target, Gauges(1, 0, 0.4), 3.0)
+    pool.release(bookings[0], Outcome.SERVED, 3.05)
+    assert target.cache.pinned + target.overhead > 6000

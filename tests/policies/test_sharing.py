@@ -5,7 +5,7 @@ import msgspec
 from policies.jobs import Outcome
 from policies.sharing import LEASE_SECS, MAX_KEY_BYTES
 from policies.target import Gauges
-from tests.support.pools import assert_empty, job, make_pool, send, serve
+from tests.support.pools import assert_empty, job, make_pool, pressed, send, serve, taught
 
 
 def two_routers():
@@ -93,3 +93,31 @@ def test_garbage_and_other_versions_are_ignored():
         ours.hear("theirs", bytes(data), 1.0)
     ours.report(1.1 + LEASE_SECS)
     assert_empty(ours)
+
+
+def test_a_late_job_leaves_the_room_to_another_routers_that_is_in_time():
+    ours, theirs = (pressed(taught(make_pool(targets=1, capacity=16_000))) for _ in range(2))
+    theirs.report(0.0), ours.report(0.0)
+    running = send(ours, job(("running", 12_000)))
+    ours.first_output(running, 1.2)
+    late, fresh = job(("late", 9000), now=2.0), job(("fresh", 9000), now=20.0)
+    assert ours.submit(late, 2.0) == ours.poll(20.0) == []
+    theirs.hear("ours", ours.report(20.0), 20.0)
+    assert theirs.submit(fresh, 20.0) == []
+    ours.hear("theirs", theirs.report(20.1), 20.1)
+
+    ours.release(running, Outcome.SERVED, 20.15)
+    assert ours.poll(20.15) == []
+    theirs.hear("ours", ours.report(20.2), 20.2)
+    assert [booking.job for booking in theirs.poll(20.2)] == [fresh]
+
+
+def test_a_silent_routers_held_jobs_stop_counting():
+    ours, theirs = (pressed(taught(make_pool(targets=1))) for _ in range(2))
+    send(theirs, job(("running", 20_000)))
+    assert theirs.submit(job(("held", 9000)), 0.0) == []
+    ours.hear("theirs", theirs.report(0.0), 500.0)
+    (want,) = ours.targets[0].wants
+    assert 500 < want.rank < 510
+    ours.report(500.1 + LEASE_SECS)
+    assert not ours.targets[0].wants

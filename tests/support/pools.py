@@ -55,6 +55,17 @@ def taught(pool, tokens_per_sec=10_000, step=0.01):
     return pool
 
 
+def pressed(pool):
+    """A `taught` pool, once many requests have missed their targets, all before time 0."""
+    for number in range(40):
+        booking = send(pool, request := job((f"slow {number}", 100), now=-250.0 + 6 * number))
+        booking.output_tokens = 1
+        pool.first_output(booking, request.arrived + 0.04)
+        pool.release(booking, Outcome.SERVED, request.arrived + 5)
+    assert pool.status(0.0)["pressure"] == 1
+    return pool
+
+
 def run_until(pool, end):
     """(time, decision) for what the pool decides by its own wake-ups, while no reply comes."""
     decided = []

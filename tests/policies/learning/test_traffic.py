@@ -1,7 +1,10 @@
+from random import Random
+
 import pytest
 
 from policies.learning.replies import BUCKET_BITS, Replies
-from tests.support.pools import job, make_pool, serve
+from policies.learning.reuse import Reuse
+from tests.support.pools import job, make_pool, prompt, serve
 
 
 def test_reply_lengths_follow_the_traffic():
@@ -28,3 +31,18 @@ def test_conversations_are_told_from_shared_prefixes(pieces, conversational):
         serve(pool, job(*pieces(n), now=2.0 * n))
     share = pool.status(240.0)["conversational"]
     assert share > 0.8 if conversational else share < 0.1
+
+
+@pytest.mark.parametrize("block_size", [1, 16, 784])
+def test_a_turn_is_known_by_its_next_however_much_that_adds(block_size):
+    random, reuse = Random(block_size), Reuse()
+    for chat in range(40):
+        length, tail = 0, None
+        for _ in range(4):
+            shared = length
+            length += random.choice((120, 900, 2048, 9000)) + block_size
+            keys = prompt((chat, length)).keys(block_size)
+            earlier, next_tail = reuse.identify(keys, length, random.choice((0, shared)), block_size)
+            assert earlier == tail
+            reuse.arrived(earlier, length, 0.0)
+            reuse.ended(tail := next_tail, keys, 0.0)

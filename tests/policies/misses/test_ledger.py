@@ -16,9 +16,8 @@ TARGET = Target("http://a")
 
 def booking(length, match, cached=None, exact=True):
     job = Job(TokenPrompt(bytes(4 * length), 0, length * exact), 0.0)
-    return Booking(
-        job, TARGET, match, Placement(), 0.0, cached_tokens=cached, work=(length - match.cached) / 100
-    )
+    new = length - match.cached
+    return Booking(job, TARGET, match, Placement(), 0.0, new, cached_tokens=cached, work=new / 100)
 
 
 def look(elsewhere=0, shared=0, blocks=0, exactly=0, changed=0):
