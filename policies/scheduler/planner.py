@@ -79,7 +79,8 @@ class Planner:
         offers = ticket.offers
         if len(offers) == 1:
             return offers[0]
-        least, tied = inf, []
+        least = inf
+        tied: list[Offer] = []
         for offer in offers:
             # Waiting only adds to an offer's own cost.
             if offer.cost <= least + _SAME and (cost := self.cost(ticket, offer, now)) <= least + _SAME:
