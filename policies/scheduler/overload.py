@@ -16,7 +16,8 @@ LASTING_TTFTS = 3
 FEWEST, FEWEST_PER_TARGET = 12, 2
 """A handful of waiting requests is no overload, however slow the engines are."""
 GROWTH = 1.05
-COUNTS = 8
+COUNTS, COUNTS_KEPT = 8, 64
+"""In the time that makes overload lasting, and in all."""
 RETRY_AFTER_SECS = (1.0, 30.0)
 
 
@@ -25,8 +26,8 @@ class Overload:
         self._fleet, self._goals, self._queue = fleet, goals, queue
         self._since = inf
         self._backlog = 0.0
-        self._counts: deque[int] = deque(maxlen=2 * COUNTS)
-        """Requests held or in flight, at even steps over twice the time that makes overload lasting."""
+        self._counts: deque[int] = deque(maxlen=COUNTS_KEPT)
+        """Requests held or in flight, at even steps."""
         self._expired_at = self._watched_at = self._counted_at = -inf
         self._late_seconds = self._late_at = 0.0
 
@@ -75,8 +76,9 @@ class Overload:
         return min(max(self._backlog, RETRY_AFTER_SECS[0]), RETRY_AFTER_SECS[1])
 
     def _is_growing(self) -> bool:
-        counts, half = list(self._counts), len(self._counts) // 2
-        return sum(counts[-half:]) > GROWTH * sum(counts[:half]) + half if half else False
+        """To new heights. A fixed number of clients come in waves, but never more than all at once."""
+        counts, recent = list(self._counts), min(len(self._counts) // 2, COUNTS)
+        return recent > 0 and sum(counts[-recent:]) / recent > GROWTH * max(counts[:-recent]) + 1
 
     def _lasting_secs(self) -> float:
         return min(self._fleet.tuning.max_hold_secs / 2, LASTING_TTFTS * self._goals.ttft)

@@ -79,3 +79,9 @@ def test_two_routers_do_about_as_well_as_one():
 def test_a_flood_leaves_another_tenant_its_latency():
     flooded = measure(Flood("hybrid-27b", "rag", rate=0.5, flood_rate=14), seeds=1)
     assert flooded.flooded_p90_s < 1.5 * flooded.calm_p90_s
+
+
+def test_a_batch_of_many_clients_who_each_wait_for_a_reply_loses_no_request():
+    summary = play(replace(HYBRID, replicas=4), workload="unique", users=400, requests=2000)
+    assert summary.held_s.max > 40
+    assert summary.refused == 0
