@@ -21,7 +21,7 @@ class Slicing:
     """A driver gives a job this if it can have the prompt's beginning computed ahead of the request."""
 
     limit: int
-    """How many leading tokens it can send. It sets 0 when a slice fails."""
+    """How many leading tokens it can send. 0 once a slice has failed, or the job is due."""
     first: "Booking | None" = None
     """The first slice, whose match is the job's real hit."""
     end: int = 0

@@ -84,6 +84,8 @@ class Holding:
             self._goals.count(missed=True)
         if now < ticket.due:
             return self._enqueue(ticket, now)
+        if ticket.job.slicing:  # the rest goes whole, and elsewhere if its target has no room
+            ticket.job.slicing.limit = 0
         if not self._desk.requote(ticket, now):
             return [Refusal(ticket.job, Reason.NO_TARGET)]
         self._planner.begin()

@@ -57,7 +57,7 @@ class Ticket(Struct, eq=False):
     late: bool = False
     """It can no longer get its first token in time."""
     begun: bool = False
-    """A slice of it has been computed, so it stays with that target and is not refused."""
+    """A slice of it has been computed, so it waits for that target and is not refused."""
 
     # Its place in the queue.
     serial: int = 0
