@@ -28,8 +28,7 @@ class Slicing:
     """Of the latest slice."""
 
 
-@dataclass(slots=True, eq=False)
-class Job:
+class Job(Struct, eq=False):
     """All that a router knows about a request before it runs."""
 
     prompt: Prompt

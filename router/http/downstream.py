@@ -310,7 +310,7 @@ class Downstream(asyncio.Protocol):
         self._in_body = True
         request.method, request.keep_alive = parser.get_method(), parser.should_keep_alive()
         request.old = parser.get_http_version() != "1.1"
-        headers = request.headers
+        headers, limits = request.headers, self._server.limits
         coding, length = headers.get(b"transfer-encoding"), int(headers.get(b"content-length", 0))
         if (
             self._overhead
@@ -324,17 +324,22 @@ class Downstream(asyncio.Protocol):
             request.reply = reply
             if length > MAX_HEAD_BYTES or coding or b"expect" in headers:
                 self._settle(request, reply)
-        elif self._has_room(length, length) and b"expect" in headers and not (self._requests or request.old):
+        elif length > limits.body_bytes or self._server.buffered + length > limits.buffered_bytes:
+            self._refuse_body(length)
+        elif b"expect" in headers and not (self._requests or request.old):
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         self._overhead = 0
 
     def on_body(self, data: bytes) -> None:
         request, server, size = self._incoming, self._server, len(data)
         self._overhead = 0
-        if request is None or request.reply or not self._has_room(request.size + size, size):
+        if request is None or request.reply:
             return
         request.size += size
         server.buffered += size
+        if request.size > server.limits.body_bytes or server.buffered > server.limits.buffered_bytes:
+            self._refuse_body(request.size)
+            return
         if request.body and len(request.body[-1]) + size < SMALL_PIECE:
             request.body[-1] += data  # tiny chunks would cost many times their size
         else:
@@ -349,12 +354,8 @@ class Downstream(asyncio.Protocol):
         if self._incoming and not self._parser.should_upgrade():
             self._queue(self._incoming)
 
-    def _has_room(self, body: int, more: int) -> bool:
-        limits = self._server.limits
-        if body > limits.body_bytes:
-            self._refuse(
-                413, f"The body is over the limit of {limits.body_bytes} bytes (--max-payload-size)."
-            )
-        elif self._server.buffered + more > limits.buffered_bytes:
+    def _refuse_body(self, size: int) -> None:
+        if size > (most := self._server.limits.body_bytes):
+            self._refuse(413, f"The body is over the limit of {most} bytes (--max-payload-size).")
+        else:
             self._refuse(503, NO_ROOM)
-        return not self._deaf

@@ -4,7 +4,9 @@ import asyncio
 import socket
 import ssl
 from collections.abc import Coroutine
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
+
+import msgspec
 
 from router.http.downstream import Downstream, Request
 from router.http.messages import Reply
@@ -23,7 +25,7 @@ class Handler(Protocol):
         """Answer through `client`. Cancelled if the client leaves."""
 
 
-class Limits(NamedTuple):
+class Limits(msgspec.Struct, frozen=True):
     body_bytes: int
     buffered_bytes: int
     connections: int

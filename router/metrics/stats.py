@@ -22,7 +22,7 @@ class Histogram:
     __slots__ = ("bounds", "counts", "total")
 
     def __init__(self, bounds: tuple[float, ...] = LATENCY_BOUNDS) -> None:
-        self.bounds = bounds
+        self.bounds = tuple(map(float, bounds))
         self.counts = [0] * (len(bounds) + 1)
         self.total = 0.0
 
@@ -50,7 +50,9 @@ class Tally:
         prompt_tokens = reported_prompt_tokens or booking.job.prompt.length + booking.job.extra_tokens
         self.requests += 1
         self.prompt_tokens += prompt_tokens
-        self.expected_cached_tokens += (expected := min(booking.match.cached, prompt_tokens))
+        if (expected := booking.match.cached) > prompt_tokens:
+            expected = prompt_tokens
+        self.expected_cached_tokens += expected
         self.output_tokens += booking.output_tokens
         if booking.cached_tokens is not None:
             self.checked_prompt_tokens += prompt_tokens

@@ -29,6 +29,7 @@ class Cache(Generic[E]):
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.bytes = 0
+        self._most_weight = max_bytes // 4
         self._entries: dict[Hashable, E] = {}
         self._order: deque[Hashable] = deque()
         self.get = self._entries.get
@@ -36,7 +37,7 @@ class Cache(Generic[E]):
     def put(self, key: Hashable, entry: E, size: int) -> None:
         """An entry that is already under `key` gives up its place."""
         entry.weight = weight = size + ENTRY_BYTES
-        if 4 * weight > self.max_bytes:
+        if weight > self._most_weight:
             return
         if (earlier := self._entries.setdefault(key, entry)) is entry:
             self._order.append(key)

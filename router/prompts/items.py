@@ -44,7 +44,8 @@ class Items(msgspec.Struct, gc=False):
     async def each(self, raws: Sequence[Raw | Run], convert: Convert) -> list[Any]:
         """The results of all `raws`, in one list."""
         pace, get = self._pace, self._cache.get
-        pace.limit(len(raws), MOST_ITEMS_ON_LOOP)
+        if len(raws) > MOST_ITEMS_ON_LOOP:
+            pace.give_up()
         seed = abs(hash((self._seed, self.style, convert)))
         results: list[Any] = []
         for raw in raws:
@@ -91,8 +92,8 @@ class Items(msgspec.Struct, gc=False):
         ]
 
     def _learn(self, key: int, data: bytes, convert: Convert) -> Value:
-        values = _values(data)
-        self._pace.limit(values, _MOST_VALUES_ON_LOOP)
+        if (values := _values(data)) > _MOST_VALUES_ON_LOOP:
+            self._pace.give_up()
         try:
             value = _decode(data)
         except msgspec.DecodeError:

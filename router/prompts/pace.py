@@ -1,8 +1,9 @@
 """How reading shares the event loop: in short slices, and not at all for work that cannot be sliced."""
 
-import asyncio
+from collections.abc import Generator
 from math import inf
 from time import monotonic
+from types import coroutine
 
 SLICE_SECS = 0.002
 
@@ -13,6 +14,12 @@ class TooHeavyError(Exception):
 
 class UnfinishedError(TooHeavyError):
     """The work ran out of time, but kept what it had done: another try will get further."""
+
+
+@coroutine
+def next_turn() -> Generator[None, None, None]:
+    """`asyncio.sleep(0)` at half the cost."""
+    yield
 
 
 class Pace:
@@ -27,11 +34,16 @@ class Pace:
         self.deadline = inf if secs is None else now + secs
 
     def limit(self, size: int, most: int) -> None:
-        if size > most and self.on_loop:
+        if size > most:
+            self.give_up()
+
+    def give_up(self) -> None:
+        """Unless this is the helper, which has nobody to leave it to."""
+        if self.on_loop:
             raise TooHeavyError
 
     async def pause(self) -> None:
-        await asyncio.sleep(0)
+        await next_turn()
         now = monotonic()
         if now > self.deadline:
             raise TimeoutError

@@ -96,7 +96,8 @@ class PromptReader:
         pace = Pace(self._deadline)
         deadline = pace.deadline
         try:
-            pace.limit(sum(map(len, body)), MOST_BYTES_ON_LOOP)
+            if (len(body[0]) if len(body) == 1 else sum(map(len, body))) > MOST_BYTES_ON_LOOP:
+                raise TooHeavyError
             opened = open_body(
                 api, b"".join(body), headers, salting, self._max_body_bytes, self._caches.items, pace
             )

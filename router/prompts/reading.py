@@ -32,12 +32,12 @@ _MOST_SEQUENCES = 1 << 14
 def begin_call(opened: Opened, body: list[bytes], headers: Mapping[bytes, bytes]) -> Call:
     """All but the tokens."""
     fields, splice = opened.fields, opened.splice
-    call = Call(body) if splice is None else Call(splice.apply(body), True)
+    edited = splice is not None
+    if splice is not None:
+        body = splice.apply(body)
     if fields is None:
-        call.fallback = "unreadable"
-        return call
-    call.model = fields.model
-    call.streamed = bool(fields.stream)
+        return Call(body, edited, fallback="unreadable")
+    call = Call(body, edited, fields.model, fields.stream or False)
     # The engine will refuse absurd numbers, but until then they count as load.
     if (limit := fields.output_limit()) is not None and 0 <= limit <= _MOST_OUTPUT_TOKENS:
         call.max_tokens = limit
@@ -45,8 +45,10 @@ def begin_call(opened: Opened, body: list[bytes], headers: Mapping[bytes, bytes]
         call.sequences = sequences
     if fields.priority is not None and fields.priority.bit_length() < 64:
         call.priority = fields.priority
-    call.salt = fields.cache_salt or None
-    call.previous_response = fields.previous_response_id
+    if fields.cache_salt:
+        call.salt = fields.cache_salt
+    if fields.previous_response_id:
+        call.previous_response = fields.previous_response_id
     named = b"x-session-id" in headers and headers[b"x-session-id"].decode("latin-1")
     if session := fields.session_id or named or fields.prompt_cache_key:
         call.session = session[:_MOST_NAME_CHARS]
@@ -144,7 +146,8 @@ async def _tokenize(
             )
         room = max(keep * TOKEN_BYTES - len(opening + closing), 0)
         tokens = tokens[:room] if fields.truncation_side == "right" else tokens[max(len(tokens) - room, 0) :]
-    tokens = opening + tokens + closing
+    if add_special:
+        tokens = opening + tokens + closing
     return tokens, len(tokens) // TOKEN_BYTES
 
 

@@ -1,11 +1,11 @@
 """One request, as its phases: read, identify the prefix, admit, hold and book, relay, finish."""
 
-import asyncio
-from dataclasses import replace
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from policies.jobs import Booking, Job, Outcome, Reason, Refusal
+from msgspec.structs import replace
+
+from policies.jobs import SERVED, Booking, Job, Outcome, Reason, Refusal
 from policies.misses.ledger import Look
 from router.apis.base import Api, Usage
 from router.apis.routes import RESPONSES
@@ -13,12 +13,13 @@ from router.fleet.engine import Engine
 from router.http.downstream import NO_ROOM, Downstream, Request
 from router.http.messages import Headers, Reply
 from router.prompts.call import Call
+from router.prompts.pace import next_turn
 from router.proxy import retries, stored
 from router.proxy.errors import RefusedError, refusal_error
 from router.proxy.faults import Fault
 from router.proxy.headers import CREDENTIALS
 from router.proxy.identify import LONG_PROMPT_TOKENS, identify, prepare_keys, read
-from router.proxy.relay import SERVED, Attempt
+from router.proxy.relay import Attempt
 from router.proxy.resume import Transcript
 from router.proxy.retries import Failure
 from router.tenants.tenant import Tenant
@@ -35,26 +36,6 @@ class Exchange:
     client: Downstream
     dispatcher: "Dispatcher"
 
-    # Until the phase that sets them, these defaults stand.
-    call: Call | None = None
-    job: Job | None = None
-    booking: Booking | None = None
-    """The latest."""
-    usage: Usage | None = None
-    look: Look | None = None
-    """Set if its misses are being studied."""
-    transcript: Transcript | None = None
-    begun = False
-    """The client has had the head of a stream."""
-    status = CLIENT_LEFT
-    fault: Fault | None = None
-    """What cut the reply, or left none to send."""
-    _charged = 0
-    held = 0.0
-    overhead = 0.0
-    """The router's own delay, from the request's first byte to its first try, less the time held."""
-    failures: tuple[Failure, ...] = ()
-
     def __init__(
         self, proxy: "Gateway", request: Request, api: Api, tenant: Tenant, request_id: bytes
     ) -> None:
@@ -64,14 +45,33 @@ class Exchange:
         self.tenant = tenant
         self.request_id = request_id
         self.url = request.url
+        # Until the phase that sets them, these stand.
         self.body: list[bytes] = []
+        self.call: Call | None = None
+        self.job: Job | None = None
+        self.booking: Booking | None = None
+        """The latest."""
+        self.usage: Usage | None = None
+        self.look: Look | None = None
+        """Set if its misses are being studied."""
+        self.transcript: Transcript | None = None
+        self.begun = False
+        """The client has had the head of a stream."""
+        self.status = CLIENT_LEFT
+        self.fault: Fault | None = None
+        """What cut the reply, or left none to send."""
+        self._charged = 0
+        self.held = 0.0
+        self.overhead = 0.0
+        """The router's own delay, from the request's first byte to its first try, less the time held."""
+        self.failures: tuple[Failure, ...] = ()
 
     async def run(self, client: Downstream) -> None:
         self.client = client
         try:
             self.call = call = await read(self.proxy, self.request, self.api, self.tenant)
             # Requests that came together take each phase together, while its code is in the CPU's caches.
-            await asyncio.sleep(0)
+            await next_turn()
             self.body = call.body
             if call.edited and b"content-encoding" in self.request.headers:
                 self._count_expanded()

@@ -1,6 +1,5 @@
 """The first two phases: a body becomes a call, and the call a job for one model's pool."""
 
-import asyncio
 from math import isfinite
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -11,6 +10,7 @@ from router.apis.base import Api
 from router.http.downstream import Request
 from router.http.messages import Headers
 from router.prompts.call import Call, UnsafeBodyError
+from router.prompts.pace import next_turn
 from router.proxy import stored
 from router.proxy.dispatcher import Dispatcher
 from router.proxy.errors import RefusedError
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 LONG_PROMPT_TOKENS = 200_000
 MAX_HOLD = b"x-kvroute-max-hold-secs"
 SESSION_HEADERS = (b"x-smg-routing-key", b"x-user-id", b"x-tenant-id")
+_ANY_SESSION = frozenset(SESSION_HEADERS)
 _PLAIN_ROOTS = {text: root_key(text=text) for text in (False, True)}
 
 
@@ -54,7 +55,7 @@ def identify(proxy: "Gateway", request: Request, call: Call, tenant: Tenant) -> 
         tenant=tenant.name,
         priority=tenant.priority_of(call.priority),
         max_hold=_max_hold(headers[MAX_HOLD]) if MAX_HOLD in headers else None,
-        session=call.session or _session(headers),
+        session=call.session or (None if _ANY_SESSION.isdisjoint(headers) else _session(headers)),
         adapter=adapter,
     )
     if call.previous_response and (
@@ -81,7 +82,7 @@ async def prepare_keys(dispatcher: Dispatcher, job: Job) -> None:
     assert isinstance(job.prompt, TokenPrompt)
     for block_size in {target.cache.block_size for target in dispatcher.pool.targets}:
         for _ in job.prompt.prepare(block_size):
-            await asyncio.sleep(0)
+            await next_turn()
 
 
 def _max_hold(text: bytes) -> float:

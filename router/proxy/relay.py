@@ -8,7 +8,7 @@ import asyncio
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from policies.jobs import Booking, Outcome
+from policies.jobs import SERVED, Booking, Outcome
 from router.apis.base import CUT, Signal, Usage
 from router.fleet.engine import Engine
 from router.http.messages import Headers, Reply, is_framed
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 MAX_WITHHELD_BYTES = 16 << 20
 MAX_WITHHELD_SECS = 25.0
 MAX_EVENT_BYTES = 64 << 20
-SERVED = Outcome.SERVED
 
 
 class Attempt:
@@ -93,9 +92,11 @@ class Attempt:
                     exchange.request.method, exchange.url, lines, exchange.body, self, soon=True
                 )
                 fault = await self._done
+            except BaseException:
+                self._connection.drop(self)
+                raise
             finally:
                 replica.attempts.discard(self)
-                self._connection.drop(self)
                 if self.committed:
                     self._client.pace(None)
             if fault is None or fault is not Fault.STALE:

@@ -34,8 +34,9 @@ _COMMA = re.compile(rb"[ \t\n\r]*,[ \t\n\r]*").match
 
 def decode(api: Api, data: bytes, cache: Cache[Value], group: str | None, pace: Pace) -> Fields:
     """As `api.decode`, except that a `Run` may stand for several messages. Each `group` has its own."""
-    name = api.fields.turns
-    if name is None or len(data) < 2 * RUN_BYTES or (start := _list_start(data, name)) < 0:
+    if len(data) < 2 * RUN_BYTES:
+        return api.decode(data)
+    if (name := api.fields.turns) is None or (start := _list_start(data, name)) < 0:
         return _decode(api, data, pace)
     seed = abs(hash((_SEED, group)))
     runs: list[Run] = []

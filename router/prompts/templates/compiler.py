@@ -11,8 +11,9 @@ from itertools import count
 from time import monotonic
 from typing import Any
 
-from jinja2 import nodes
+from jinja2 import Undefined, nodes
 from jinja2.compiler import CodeGenerator, Frame
+from jinja2.idtracking import VAR_LOAD_ALIAS, VAR_LOAD_PARAMETER, VAR_LOAD_RESOLVE
 from jinja2.runtime import Context
 
 from router.prompts.cache import Cache, Value
@@ -118,6 +119,19 @@ class _Generator(CodeGenerator):
         for operand, text in zip(operands, others, strict=True):
             self.visit(operand, frame)
             self.write(text)
+
+    def write_commons(self) -> None:
+        self.writeline("if 0: yield None")  # the names that Jinja would bind on each render are the module's
+
+    def enter_frame(self, frame: Frame) -> None:
+        for target, (action, name) in frame.symbols.loads.items():
+            if action == VAR_LOAD_RESOLVE:
+                key = repr(name)
+                self.writeline(
+                    f"{target} = given[{key}] if {key} in given else defaults.get({key}, UNDEFINED)"
+                )
+            elif action != VAR_LOAD_PARAMETER:
+                self.writeline(f"{target} = {name if action == VAR_LOAD_ALIAS else 'missing'}")
 
     def pop_assign_tracking(self, frame: Frame) -> None:
         self._assign_stack.pop()  # only imports and includes read what Jinja would record here
@@ -238,7 +252,6 @@ def compile_template(source: str, memo: Cache[Value]) -> Callable[[dict[str, Any
     sandbox.undefined = lambda *_, **__: UNDEFINED  # type: ignore[assignment]
     sandbox.concat = guard.concat  # type: ignore[assignment]
     sandbox.filters.update(guard.filters())
-    defaults = {**sandbox.globals, "namespace": Namespace}
     context = Context(sandbox, {}, None, {})
     tree = Loops().visit(sandbox.parse(source)).set_environment(sandbox)
     module: dict[str, Any] = {"environment": sandbox}
@@ -247,19 +260,17 @@ def compile_template(source: str, memo: Cache[Value]) -> Callable[[dict[str, Any
     module.update(
         monotonic=monotonic, UNDEFINED=UNDEFINED, Namespace=Namespace, recall=memo.get, scalar=scalar
     )
+    module.update(undefined=sandbox.undefined, concat=guard.concat, cond_expr_undefined=Undefined)
+    module["defaults"] = {**sandbox.globals, "namespace": Namespace}
     root = module["root"]
 
-    given: dict[str, Any] = {}
-    context.resolve_or_missing = lambda key: given[key] if key in given else defaults.get(key, UNDEFINED)  # type: ignore[method-assign]
-
     def render(variables: dict[str, Any], on_loop: bool) -> list[Piece]:
-        nonlocal given
         guard.start(on_loop)
-        given = variables
+        module["given"] = variables
         try:
             return [*root(context)]
         finally:  # it must not keep a prompt alive
-            given = {}
+            module["given"] = None
             context.vars.clear()
 
     return render

@@ -8,7 +8,6 @@ same string objects on every turn, and Python keeps their hashes, so a known pie
 import asyncio
 from collections.abc import Awaitable, Iterable
 from concurrent.futures import Executor
-from sys import getsizeof
 from time import monotonic
 from typing import TypeAlias
 
@@ -84,7 +83,7 @@ class Incremental:
             rest = text[cut:]
             tokens = await self._encode(before.pending, text[:cut], pace)
             step = Step(tokens, hash((seed, len(rest), rest)), (None, rest))
-        self._cache.put((before.state, piece), step, getsizeof(text) + len(step.tokens))
+        self._cache.put((before.state, piece), step, text.__sizeof__() + len(step.tokens))
         return step
 
     async def _encode(self, pending: _Pending, text: str, pace: Pace) -> bytes:
@@ -92,7 +91,8 @@ class Incremental:
         while pending is not None:
             pending, text = pending
             texts.append(text)
-        text = "".join(reversed(texts))
+        texts.reverse()
+        text = "".join(texts)
         if len(text) <= self._encoder.most_chars_on_loop or not pace.on_loop:
             return self._encoder.encode(text, False) if text else b""
         pace.limit(len(text), 32 * self._encoder.most_chars_on_loop)  # a thread cannot be stopped
