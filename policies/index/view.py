@@ -59,8 +59,6 @@ class CacheView(Matcher):
         """Tokens that the GPU cache holds; 0 until the replica has said."""
         self.pinned = 0
         """Distinct prompt tokens of the placements in flight."""
-        self.version = 0
-        """Changes whenever a match could."""
         self._layout: Layout | None = None
         self._listening = True
         self._history.capacity = UNKNOWN_CAPACITY // self.block_size
@@ -107,7 +105,6 @@ class CacheView(Matcher):
         self.exact = self._layout is None or bool(holdings.full)
         if holdings.evictions > evictions:
             self._follow_evictions()
-        self.version += 1
 
     def lose_events(self) -> None:
         """The feed has stopped: answer from placements until it starts again with a reset."""
@@ -146,7 +143,6 @@ class CacheView(Matcher):
         if history.size > history.capacity:
             history.trim()
         self.pinned = history.pinned * self.block_size
-        self.version += 1
         return placement
 
     def prefilled(self, placement: Placement, now: float) -> None:
@@ -156,7 +152,6 @@ class CacheView(Matcher):
             if placement.splits != history.splits:
                 placement.runs, placement.splits = history.pinned_runs(placement.keys), history.splits
             self._settle(placement, placement.runs, now)
-            self.version += 1
 
     def release(self, placement: Placement, now: float, *, computed: bool) -> None:
         """It has ended. What was never `computed` (refused, unreachable) is not remembered."""
@@ -178,7 +173,6 @@ class CacheView(Matcher):
             self._weigh(placement, now)
         history.unpin(runs, placement.states, now)
         self.pinned = history.pinned * self.block_size
-        self.version += 1
 
     def next_evicted(self, tokens: int) -> Iterator[tuple[int, float]]:
         """(tokens, last used) of what `tokens` new ones would push off the GPU, oldest first."""
@@ -238,7 +232,6 @@ class CacheView(Matcher):
                 del self._overdue[next(iter(self._overdue))]
             if placement.is_news and placement.deadline <= now and placement.history is None:
                 self.trust.unannounced(self._holdings.stores > placement.stores, now)
-            self.version += 1
 
     def check_integrity(self) -> None:
         """For tests: raises `AssertionError` if the tables contradict each other."""
@@ -335,7 +328,6 @@ class CacheView(Matcher):
         self.hybrid = hybrid
         self._history.capacity = (self.capacity or UNKNOWN_CAPACITY) // block_size
         self._history.trim()
-        self.version += 1
 
     def _drop_events(self) -> None:
         self._holdings.clear()
@@ -343,7 +335,6 @@ class CacheView(Matcher):
         self._epoch += 1
         self.complete = False
         self.trust.restart()
-        self.version += 1
 
     def _drop_stale(self) -> None:
         """What events said so far is wrong. Those to come are taken as after a late attach."""

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 from math import exp, expm1, inf
 
-from policies.jobs import Booking
-from policies.keys import TOKEN_BYTES, Prompt
+from policies.index.recent import Recent
+from policies.jobs import WARM_UP, Booking
+from policies.keys import TOKEN_BYTES, Keys, Prompt
+from policies.scaling.returns import SOON_SECS, ByUses, Returns
 from policies.sharing import KeysPrompt
 from policies.target import Target
 
-WARM_UP = "(warm-up)"
-"""The tenant of our own requests, which are no sign of demand."""
 MAX_PREFIXES = 4096
 MAX_BYTES = 32 << 20
 """Both for each of the two kinds."""
@@ -26,14 +26,14 @@ MAX_NOTED = 6
 """Bookings read from a target in one look. Past that, they are a sample."""
 MAX_NEW_BLOCKS = 2048
 HEAT_SECS = 300.0
-SOON_SECS = 60.0
 LOOSE_TOKENS = 16
 """A chat template may rewrite so many of a prompt's last tokens in the next turn."""
 MOST_STALLS = 2
 """What looks like a conversation but does not grow is a shared prefix with short questions."""
-TURNS_REMEMBERED = 100
+EVIDENCE = 10
+"""Prefixes with as many uses that it takes to judge a shared one by them."""
 CONVERSATIONAL = 0.25
-"""With a smaller share of requests continuing another, no turn earns a warm-up, so none keeps its tokens."""
+"""If a smaller share of its kind return, a turn earns no warm-up, so it does not keep its tokens."""
 
 
 @dataclass(slots=True, eq=False)
@@ -54,6 +54,8 @@ class Prefix:
     heat: float = 0.0
     """Of a shared prefix, its hits, fading since `seen`. 0 for a conversation."""
     key: int = 0
+    uses: int = 0
+    """Since it came as a mostly new prompt, for as long as it does not grow; else 0."""
     stalls: int = 0
     """Turns in a row that added no block."""
 
@@ -89,8 +91,10 @@ class Prefixes:
         self._began = inf
         self._looked_at = -inf
         self._unseen: list[tuple[Booking, bool]] = []
-        self._requests = self._continued = self._gaps = 0.0
-        """Fading sums: requests, those that continued a conversation, and the time since its last turn."""
+        self._conversations = Returns()
+        self._after_uses = ByUses()
+        self._openings: Recent[int, int] = Recent(MAX_PREFIXES)
+        """The keys in `_turns` of the prompts that were mostly new, by their `_landmark`."""
 
     @property
     def shared(self) -> Collection[Prefix]:
@@ -126,22 +130,27 @@ class Prefixes:
 
     def rate(self, prefix: Prefix, now: float) -> float:
         """Requests a second that should be expected for it."""
+        kind = self._kind(prefix)
+        rate = kind.chance(now - prefix.seen) / kind.gap if kind else inf
         if not prefix.heat:
-            return self.chance(prefix, now) / self._gap
+            return rate
         watched = -HEAT_SECS * expm1(-max(now - self._began, SOON_SECS) / HEAT_SECS)
-        return prefix.heat * exp((prefix.seen - now) / HEAT_SECS) / watched
+        return min(rate, prefix.heat * exp((prefix.seen - now) / HEAT_SECS) / watched)
 
     def chance(self, prefix: Prefix, now: float) -> float:
         """That it will soon be wanted."""
-        if prefix.heat:
+        kind = self._kind(prefix)
+        if kind is None:
             return -expm1(-self.rate(prefix, now) * SOON_SECS)
-        # The longer a conversation is silent, the likelier that it was one of those that end.
-        returning = self._continued * exp((prefix.seen - now) / self._gap)
-        return returning / (returning + self._requests - self._continued + 1)
+        chance = kind.chance(now - prefix.seen)
+        return chance if kind is self._conversations else -chance * expm1(-SOON_SECS / kind.gap)
 
-    @property
-    def _gap(self) -> float:
-        return max(self._gaps / self._continued, 1.0) if self._continued > 1e-6 else SOON_SECS
+    def _kind(self, prefix: Prefix) -> Returns | None:
+        """Those that it is judged by; None if only its own heat can tell."""
+        alike = self._after_uses.get(prefix.uses)
+        if prefix.heat:
+            return alike if alike and alike.uses >= EVIDENCE else None
+        return alike if alike and alike.share > self._conversations.share else self._conversations
 
     def _note(self, booking: Booking, *, ours: bool) -> None:
         job, target, keys, now = booking.job, booking.target, booking.placement.keys, booking.sent
@@ -151,32 +160,52 @@ class Prefixes:
         size, turns = target.cache.block_size, self._turns
         newest = islice(reversed(keys), MAX_NEW_BLOCKS)
         earlier = turns.take(next(filter(turns.__contains__, newest), None))
-        kept = 1 - 1 / TURNS_REMEMBERED
-        self._requests = self._requests * kept + 1
-        self._continued = self._continued * kept + (earlier is not None)
-        self._gaps = self._gaps * kept + (min(now - earlier.seen, 2 * SOON_SECS) if earlier else 0.0)
+        self._conversations.used()
+        if earlier:
+            self._conversations.returned(now - earlier.seen)
 
         blocks = min(booking.match.shared // size, len(keys))
         tokens = (job.prompt.length - LOOSE_TOKENS) // size * size
         stalls = earlier.stalls + 1 if earlier and tokens <= earlier.tokens else 0
-        if stalls >= MOST_STALLS:
-            earlier = None
-        common = earlier.common if earlier else blocks * size
-        if blocks and not earlier:
-            known = self._shared.get(keys[blocks - 1])
-            heat = max(stalls, 1) + (known.heat * exp(min(known.seen - now, 0) / HEAT_SECS) if known else 0)
-            self._shared.put(keys[blocks - 1], _prefix(booking, ours, common, heat=heat))
+        if earlier and stalls < MOST_STALLS:
+            common, uses = earlier.common, self._count_use(earlier, now) if stalls else 0
+        else:
+            common = blocks * size
+            uses = self._after_uses.count() if tokens > 2 * common else 0
+            if blocks:
+                self._note_shared(_prefix(booking, ours, common), keys, blocks, stalled=earlier)
+            if uses and booking.tail is not None:
+                self._openings.put(_landmark(keys, len(keys)), booking.tail)
+            earlier, stalls = None, 0
         if booking.tail is not None and (earlier or tokens > common):
-            ours = ours and self._continued > CONVERSATIONAL * self._requests
+            ours = ours and max(self._conversations.share, self._after_uses.share(uses)) > CONVERSATIONAL
             turns.put(booking.tail, turn := _prefix(booking, ours, tokens, common))
-            turn.stalls = stalls if earlier else 0
+            turn.uses, turn.stalls = uses, stalls
+
+    def _note_shared(self, prefix: Prefix, keys: Keys, blocks: int, stalled: Prefix | None) -> None:
+        key, now = keys[blocks - 1], prefix.seen
+        known = self._shared.get(key)
+        prefix.heat = MOST_STALLS if stalled else 1
+        if known:
+            prefix.heat += known.heat * exp(min(known.seen - now, 0) / HEAT_SECS)
+        before = known or stalled or self._turns.take(self._openings.get(_landmark(keys, blocks)))
+        prefix.uses = self._count_use(before, now)
+        self._shared.put(key, prefix)
+
+    def _count_use(self, before: Prefix | None, now: float) -> int:
+        return self._after_uses.count(before.uses, now - before.seen) if before and before.uses else 0
 
 
-def _prefix(booking: Booking, ours: bool, tokens: int, common: int = 0, heat: float = 0.0) -> Prefix:
+def _landmark(keys: Keys, blocks: int) -> int:
+    """A key in the later half of the first `blocks`, which most prefixes that are nearly as long pick too."""
+    return keys[(1 << (blocks.bit_length() - 1)) - 1]
+
+
+def _prefix(booking: Booking, ours: bool, tokens: int, common: int = 0) -> Prefix:
     prompt, keys, target = booking.job.prompt, booking.placement.keys, booking.target
     size = keys.itemsize * len(keys)
     if ours:
         size += TOKEN_BYTES * prompt.length
     else:
         prompt = KeysPrompt(prompt.length, prompt.exact_length, target.cache.block_size, keys)
-    return Prefix(prompt, booking.job.adapter, target, ours, size, booking.sent, tokens, common, heat)
+    return Prefix(prompt, booking.job.adapter, target, ours, size, booking.sent, tokens, common)

@@ -10,19 +10,20 @@ from dataclasses import dataclass
 from heapq import nlargest
 from math import inf
 
-from policies.jobs import Booking, Job, Outcome
+from policies.jobs import WARM_UP, Booking, Job, Outcome
 from policies.keys import Prompt
 from policies.pool import Pool
-from policies.scaling.prefixes import WARM_UP, Prefix, Prefixes
+from policies.scaling.prefixes import Prefix, Prefixes
 from policies.scaling.worth import held
+from policies.scheduler.slices import BEYOND
 from policies.target import Target
 
 WARM_SECS = 60.0
 """How long after a change warm-ups may begin."""
 MOST_OF_CACHE = 0.5
 """That they may fill."""
-LIKELY, JOIN_CHANCE = 0.5, 0.2
-"""The chance of being wanted soon that earns a warm-up. A new target's idle GPU costs less to use."""
+LIKELY = 0.25
+"""The chance of being wanted soon that earns a warm-up."""
 STRAYING = 0.25
 """Of the requests for a prefix that another target holds, those that a new one should expect."""
 HEADROOM, HYBRID_HEADROOM = 0.1, 0.33
@@ -32,11 +33,8 @@ SLICE = 0.015
 """Of the TTFT target."""
 GROWTH = 1 / 16
 """A slice is sent with all before it. Growing by this share keeps the total in proportion."""
-LEAST_HYBRID_BLOCKS = 4
+LEAST_HYBRID_BLOCKS = 3
 """Each slice leaves a state behind, which takes about three blocks."""
-BEYOND = 4
-"""Tokens sent past the prefix. An engine keeps a hybrid model's state at the last boundary before the
-prompt's last token, and under speculation a block's hash covers the tokens after it."""
 MAX_FAILURES = 3
 
 Cut = Callable[[Prompt, str | None, int], Prompt | None]
@@ -115,7 +113,7 @@ class Warming:
                 return STRAYING * prefixes.rate(prefix, now) if prefix.heat else 0.0
             return prefixes.rate(prefix, now)
 
-        likely = (p for p in prefixes if prefixes.chance(p, now) >= (JOIN_CHANCE if p.heat else LIKELY))
+        likely = (p for p in prefixes if prefixes.chance(p, now) >= LIKELY)
         wanted = {p: misses(p) for p in nlargest(MOST_PLANNED, likely, key=lambda p: prefixes.rate(p, now))}
         chosen, room = [], MOST_OF_CACHE * target.cache.capacity or inf
         for prefix in sorted(wanted, key=wanted.__getitem__, reverse=True):

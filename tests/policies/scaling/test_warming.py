@@ -204,6 +204,25 @@ def test_those_that_stay_take_over_what_only_the_leaver_held():
     assert sum(booking.new_tokens for booking in sent) < 1.05 * (3200 + 1600)
 
 
+@pytest.mark.parametrize("question", [10, 300])
+def test_a_document_with_questions_to_come_is_handed_over_and_a_finished_one_is_not(question):
+    bench = Bench()
+
+    def read(name, questions, on):
+        for _ in range(questions):
+            bench.serve((name, 3200), (f"question {bench.now}", question), on=on)
+
+    for number in range(20):
+        read(f"earlier {number}", 3, on=1)
+    read("finished", 3, on=0)
+    read("fresh", 1, on=0)
+    leaver, stayer = bench.pool.targets
+    leaver.available = False
+    bench.warm()
+    assert cached(stayer, "fresh", 3200) >= 3200 - 16
+    assert cached(stayer, "finished", 3200) == 0
+
+
 def test_a_handover_does_not_push_out_what_is_hotter():
     bench = Bench(capacity=4000)
     bench.ask_often("leaving", times=4)
