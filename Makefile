@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 # Without cached bytecode, every start of vLLM takes a minute longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-# scripts/tools/NAME.sh makes the program NAME available on PATH. `make test` runs them all.
+# Each of scripts/tools/ provides something that the tests run.
 TOOLS := $(sort $(wildcard scripts/tools/*.sh))
 # Most tests wait more than they compute. ARGS="-n 0" runs them in one process.
 PYTEST := .venv/bin/pytest -n 2 --dist loadgroup

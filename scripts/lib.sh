@@ -25,3 +25,11 @@ from_conda() {
     mkdir -p "$TOOLS/bin"
     for program in "$@"; do ln -sf "$prefix/bin/$program" "$TOOLS/bin/"; done
 }
+
+# These install in $VENV. pip follows the machine's own package settings, so it gets uv and torch. uv is quicker.
+pip_install() { "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check "$@"; }
+uv_install() {
+    UV_NATIVE_TLS=1 .venv/bin/python -m uv pip install --quiet --python "$VENV/bin/python" "$@" ||
+        { say "uv failed; trying pip"; pip_install "$@"; } ||
+        fail "could not install $*. Set-up needs to reach PyPI or a mirror of it"
+}

@@ -20,14 +20,6 @@ step() {
     echo "$WANTED" >"$VENV/.done-$1"
 }
 
-# pip goes first, and for torch, because it follows the machine's own package settings. uv is quicker.
-pip_install() { "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check "$@"; }
-uv_install() {
-    UV_NATIVE_TLS=1 "$VENV/bin/python" -m uv pip install --quiet --python "$VENV/bin/python" "$@" ||
-        { say "uv failed; trying pip"; pip_install "$@"; } ||
-        fail "could not install $*. Set-up needs to reach PyPI or a mirror of it"
-}
-
 find_python() {
     local python
     for python in ${PYTHON:-python3.11 python3.12 python3.13 python3}; do

@@ -1,5 +1,6 @@
 """A tokenizer by name or folder, for counting real text and for choosing one-token words."""
 
+from array import array
 from functools import cache
 
 from loadgen.workloads.pieces import Encode
@@ -8,14 +9,13 @@ from replica.command.errors import UsageError
 
 @cache
 def load_tokenizer(name: str) -> Encode:
-    # Imported here: most runs need neither, and both are slow to load.
-    from tokenizers import Tokenizer
-
-    from router.prompts.files import locate
+    # Imported here: most runs need none of them, and they are slow to load.
+    from router.prompts.files import TemplateOptions, describe, locate
+    from router.prompts.tokens.encoders import load_encoder
 
     try:
-        tokenizer = Tokenizer.from_file(str(locate(name)))
+        definition = describe(locate(name), TemplateOptions()).definition
     except Exception as error:  # tokenizers raises the bare class
         raise UsageError(f"--tokenizer: cannot load {name}: {str(error).splitlines()[0]}") from None
-    tokenizer.no_truncation()
-    return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+    encode = load_encoder(definition.library, definition.text).encode
+    return lambda text: array("I", encode(text, False))

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 from loadgen.emulator.fleet import Emulator
 from loadgen.emulator.options import EmulatorOptions
-from tests.support.prompts import tokenizer_file
+from tests.support.prompts import saved_tokenizer
 from tests.support.scripted import rig
 from tests.support.waiting import eventually_async
 
@@ -112,7 +112,7 @@ def agent(writer, rounds=4, **rest):
 
 
 def tokenizer_folder(folder, template=FORGETFUL):
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer_file()))
+    saved_tokenizer(folder)
     (folder / "chat_template.jinja").write_text(template)
     return str(folder)
 

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 from loadgen.emulator.fleet import Emulator
 from loadgen.emulator.options import EmulatorOptions
-from tests.support.prompts import AGENT, tokenizer_file
+from tests.support.prompts import AGENT, saved_tokenizer
 from tests.support.scripted import rig
 
 
 def write_tokenizer(folder, kind="bytes", template=AGENT):
     folder.mkdir()
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer_file(kind)))
+    saved_tokenizer(folder, kind)
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     return str(folder)
 

@@ -169,7 +169,8 @@ def test_memory_does_not_grow_with_a_file_that_runs_backwards(save):
         tracemalloc.stop()
         return most
 
-    assert peak(1500) < peak(150) + 50_000
+    peak(1)  # for its imports
+    assert peak(3000) < peak(1500) + 50_000  # both are larger than a file's buffer
 
 
 def test_a_kept_trace_plays_like_a_streamed_one(save):
