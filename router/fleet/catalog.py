@@ -104,9 +104,9 @@ class Catalog:
         tried = asyncio.Event()
         if self._first_tried is None:
             self._first_tried, self._first_due = tried, monotonic() + WARM_UP_SECS
-        self._loading[model] = _Loading(
-            source, names, self._tasks.start(self._load(kind, names, source, tried)), tried
-        )
+        task = self._tasks.start(self._load(kind, names, source, tried))
+        task.add_done_callback(lambda _: tried.set())  # also if its model leaves meanwhile
+        self._loading[model] = _Loading(source, names, task, tried)
 
     async def _load(self, kind: Served, names: tuple[str, ...], source: str, tried: asyncio.Event) -> None:
         model, pauses = kind.model, iter(RELOAD_SECS)
@@ -120,5 +120,7 @@ class Catalog:
             tried.set()
             await asyncio.sleep(next(pauses, RELOAD_SECS[-1]))
         self.tokenizer_problems.pop(model, None)
-        tried.set()
+        self._reader.keep_only(
+            {name for each in self._loading.values() for name in each.names or (each.source,)}
+        )
         log.info("tokenizer loaded", extra={"model": model, "source": source})

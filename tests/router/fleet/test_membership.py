@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 from urllib.parse import quote
 
 from policies.pool import Tuning
@@ -128,9 +129,11 @@ async def test_one_bad_listing_does_not_cost_a_replica_its_index(monkeypatch):
 
 
 async def test_a_new_model_under_the_same_name_gets_its_own_tokenizer():
-    loaded = []
+    loaded, kept = [], []
 
     class Reader:
+        keep_only = kept.append
+
         async def load(self, names, source, max_length):
             loaded.append(source)
 
@@ -139,6 +142,19 @@ async def test_a_new_model_under_the_same_name_gets_its_own_tokenizer():
         catalog.update([Served(("m",), root=root)])
         await catalog.tokenizers_tried()
     assert loaded == ["org/old", "org/new"]
+    catalog.update([Served(("other",), root="org/other")])
+    await catalog.tokenizers_tried()
+    assert kept[-1] == {"other"}
+
+
+async def test_nobody_waits_for_the_tokenizer_of_a_model_that_has_left():
+    reader = SimpleNamespace(load=lambda *_: asyncio.Event().wait())
+    catalog = Catalog("random", Tuning(), reader, [])
+    catalog.update([Served(("m",), root="org/m")])
+    waiting = asyncio.create_task(catalog.tokenizers_tried())
+    await asyncio.sleep(0)
+    catalog.update([])
+    await asyncio.wait_for(waiting, 30)
 
 
 async def test_a_router_is_not_ready_until_a_late_replicas_tokenizer_has_been_tried():
