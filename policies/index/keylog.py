@@ -132,6 +132,13 @@ class KeyLog:
         if values:
             self.values += values
 
+    def _renew(self, keys: Keys, positions: NDArray[np.uint32]) -> None:
+        """Move keys of a set to the log's end, in this order, unless that would first take a sweep."""
+        if len(self._keys) < 2 * self.size and _are_distinct(keys):
+            _words(self._keys)[positions] = 0
+            self.size -= len(keys)
+            self._append(keys, None)
+
     def _start(self, room: int) -> None:
         self.size = 0
         self.values = array("Q", [0])

@@ -79,6 +79,8 @@ class KeySet(KeyLog):
                 end = stop
             if start < guess <= end and ours[shift + guess - 1] == keys[guess - 1]:
                 end = guess
+            elif start + 1 < end and ours[at + 1] != keys[start + 1]:
+                end = start + 1
             else:
                 end = agreeing(ours, shift, keys, start, end)
             if end - start < _LONG:
@@ -109,8 +111,9 @@ class KeySet(KeyLog):
         positions = self._positions(keys[start:stop])
         count = len(positions) if positions.all() else int(positions.argmin())
         if count > _SCATTERED and positions[count - 1] != positions[0] + count - 1:
-            self.discard(chain := keys[start : start + count])
-            self.add(chain)
+            self._renew(keys[start : start + count], positions[:count])
+            if positions[:count].min() < sum(self._whole[:2]):
+                self._whole = _NOTHING
         return start + count
 
     def _make_room(self, count: int) -> None:
