@@ -18,9 +18,9 @@ from pydantic import (
     model_validator,
 )
 
-from replica.command.errors import suggest
 from replica.command.logs import LogOptions
 from replica.command.options import Options
+from replica.command.policy import PolicyName
 from replica.command.urls import ServerUrl, is_loopback
 from replica.events.sources import SourceFlag
 from replica.store.connection import RedisUrl
@@ -28,14 +28,6 @@ from router.discovery.options import DiscoveryOptions
 from router.insight.options import InsightOptions
 from router.scaling.options import ScalingOptions
 from router.tracing.options import TracingOptions
-
-
-def _policy(name: str) -> str:
-    from policies.rules import POLICIES
-
-    if name not in POLICIES:
-        raise ValueError(f"{name!r} is not a policy{suggest(name, POLICIES)}")
-    return name
 
 
 def _header_text(secret: SecretStr) -> SecretStr:
@@ -109,7 +101,7 @@ class Replicas(Options, title="replicas"):
 
 
 class Routing(Options, title="routing"):
-    policy: Annotated[str, AfterValidator(_policy)] = Field(
+    policy: PolicyName = Field(
         "cache_aware",
         description="cache_aware, round_robin, random, least_load, power_of_two or consistent_hash",
     )

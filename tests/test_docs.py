@@ -5,6 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from loadgen.engine.profile import load_profile
+from loadgen.sim.run import simulate
+from loadgen.sim.scenario import Scenario
+from loadgen.workloads.options import WorkloadOptions, open_traffic
+from policies.rules import POLICIES, simple
 from replica.command.options import flag
 from router import compat
 from router.settings import Settings
@@ -50,3 +55,16 @@ def test_links_lead_somewhere(path):
 
 def test_the_readme_lists_every_page():
     assert all(f"(docs/{path.name})" in PAGES[0].read_text() for path in PAGES[1:])
+
+
+def test_the_example_of_a_policy_runs(monkeypatch):
+    (code,) = re.findall(r"```python\n(.*?)```", page("architecture.md"), re.DOTALL)
+    exec(code, names := dict(vars(simple)))
+    monkeypatch.setattr(simple, "LeastNewWork", names["LeastNewWork"], raising=False)
+    monkeypatch.setitem(POLICIES, "new", POLICIES["random"]._replace(path="rules.simple:LeastNewWork"))
+    workload = open_traffic(WorkloadOptions(workload="documents", requests=40, rate=0.2)).at()
+    ours, blind = (
+        sum(r.cached_tokens for r in simulate(workload, Scenario(load_profile("hybrid-27b"), 4, policy)))
+        for policy in ("new", "round_robin")
+    )
+    assert ours > blind

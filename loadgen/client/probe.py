@@ -1,5 +1,6 @@
 """Learns, before a run, what a server serves, which fields it takes and how it counts tokens."""
 
+import errno
 import secrets
 from dataclasses import replace
 from typing import NamedTuple
@@ -38,7 +39,7 @@ async def probe(
     recorded: str | None,
 ) -> Server:
     """`recorded` is the model that the traffic was for."""
-    served = await _served(session, url)
+    served = await served_by(session, url)
     models = served.lengths
     try:
         name = options.model or (recorded if recorded in models else next(iter(models), None))
@@ -57,10 +58,10 @@ async def probe(
 
 
 async def is_emulated(session: aiohttp.ClientSession, url: str) -> bool:
-    return (await _served(session, url)).is_owned_by(EMULATOR)
+    return (await served_by(session, url)).is_owned_by(EMULATOR)
 
 
-async def _ask(
+async def ask(
     session: aiohttp.ClientSession, url: str, path: str, body: bytes | None = None
 ) -> tuple[aiohttp.ClientResponse, bytes]:
     try:
@@ -71,13 +72,14 @@ async def _ask(
                 raise UsageError(f"{url} wants a valid key (HTTP 401); give --api-key or set KVROUTE_API_KEY")
             return response, await response.read()
     except aiohttp.ClientConnectorError as error:
-        raise UsageError(f"cannot reach {url}: {error.strerror or error}") from None
+        cause = "connection refused" if error.errno == errno.ECONNREFUSED else error.strerror or error
+        raise UsageError(f"cannot reach {url}: {cause}") from None
     except (aiohttp.ClientError, OSError) as error:
         raise UsageError(f"cannot reach {url}: {str(error) or 'no answer in time'}") from None
 
 
-async def _served(session: aiohttp.ClientSession, url: str) -> Served:
-    return read_models((await _ask(session, url, "/v1/models"))[1])
+async def served_by(session: aiohttp.ClientSession, url: str) -> Served:
+    return read_models((await ask(session, url, "/v1/models"))[1])
 
 
 async def _calibrate(
@@ -87,7 +89,7 @@ async def _calibrate(
 
     async def count(words: int) -> int | None:
         call = PromptWriter(secrets.token_hex(8), encode).call(Request(*listed([(0, words)]), 1), dialect)
-        (response, body), reply = await _ask(session, url, call.path, call.body), Reply()
+        (response, body), reply = await ask(session, url, call.path, call.body), Reply()
         if 300 <= response.status < 500 and response.status != 429:
             raise _Rejected(f"HTTP {response.status} {body.decode(errors='replace')[:300]!r}")
         (reply.feed_whole if response.content_type == "application/json" else reply.feed)(body + b"\n")

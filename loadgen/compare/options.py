@@ -11,7 +11,8 @@ from loadgen.engine.options import ProfileOptions
 from loadgen.report.summary import TargetOptions
 from loadgen.workloads.options import WorkloadOptions
 from policies.rules import POLICIES
-from replica.command.errors import suggest
+from replica.command.options import split_commas
+from replica.command.policy import PolicyNames
 from replica.command.urls import ServerUrl, server_url
 
 DEFAULT_POLICIES = ["round_robin", "least_load", "cache_aware"]
@@ -41,17 +42,13 @@ def _router(text: str) -> Contender:
     return Contender(name, command=tuple(shlex.split(how)))
 
 
-def _split(given: list[str]) -> list[str]:
-    return [part.strip() for text in given for part in str(text).split(",") if part.strip()]
-
-
 class CompareOptions(TargetOptions, ClientOptions, ProfileOptions, WorkloadOptions, title="comparison"):
     """Run one workload through several policies, each from cold caches. Ctrl-C keeps the results so far."""
 
     passed_on: ClassVar = "serve_args"
 
     out: Path = Field(Path("kvroute-report"), title="FOLDER", description="default: kvroute-report")
-    policy: Annotated[list[str], BeforeValidator(_split)] = Field(
+    policy: PolicyNames = Field(
         [], title="NAME", description=f"default {','.join(DEFAULT_POLICIES)}; any of {', '.join(POLICIES)}"
     )
     router: list[str] = Field(
@@ -62,21 +59,13 @@ class CompareOptions(TargetOptions, ClientOptions, ProfileOptions, WorkloadOptio
     worker_urls: list[ServerUrl] = Field([], title="URL", description="use these replicas, not emulated ones")
     replicas: int = Field(4, gt=0, le=256, title="N", description="how many to emulate or simulate")
     simulated: bool = Field(False, description="start no servers: simulate everything")
-    loads: Annotated[list[PositiveFloat], BeforeValidator(_split)] = Field(
+    loads: Annotated[list[PositiveFloat], BeforeValidator(split_commas)] = Field(
         [], title="LOAD", description="measure the curves at these rates, or numbers of users"
     )
     find_knee: bool = Field(False, description="search for each knee with live runs, not in simulation")
     parallel: int = Field(3, gt=0, title="N", description="emulated fleets that run at once")
     as_json: bool = Field(False, description="print results.json instead of tables")
     serve_args: list[str] = Field([], description="flags for `kvroute serve`")
-
-    @field_validator("policy")
-    @classmethod
-    def _known(cls, names: list[str]) -> list[str]:
-        for name in names:
-            if name not in POLICIES:
-                raise ValueError(f"{name!r} is not a policy{suggest(name, POLICIES)}")
-        return list(dict.fromkeys(names))
 
     @field_validator("router")
     @classmethod

@@ -13,13 +13,13 @@ from rich.console import Console
 from rich.progress import track
 
 from loadgen.client.options import ServerOptions
+from loadgen.client.probe import ask, served_by
 from loadgen.engine.measure import Stopwatch, decode_sizes, prefill_sizes
 from loadgen.engine.profile import VERSION, Profile, validated
 from loadgen.engine.regression import fit_timing
 from replica.command.errors import UsageError, suggest
 from replica.command.options import parse
 from replica.command.urls import ServerUrl
-from router.fleet.models import read_models
 from router.fleet.scrape import EngineMetrics, read_metrics
 
 _TIMEOUT = aiohttp.ClientTimeout(total=900, sock_connect=10)
@@ -97,10 +97,7 @@ async def _shape(session: aiohttp.ClientSession, options: FitOptions) -> Profile
     """All of the profile but its timing."""
 
     async def get(path: str) -> bytes:
-        async with session.get(options.url + path, allow_redirects=False) as response:
-            if response.status == 401:
-                raise UsageError(f"{options.url} wants a valid key; give --api-key or set KVROUTE_API_KEY")
-            return await response.read()
+        return (await ask(session, options.url, path))[1]
 
     engines = read_metrics(await get("/metrics")).engines
     engine = engines.get(0, EngineMetrics())
@@ -110,7 +107,7 @@ async def _shape(session: aiohttp.ClientSession, options: FitOptions) -> Profile
         )
     if engine.gauges and engine.gauges.running + engine.gauges.waiting:
         raise UsageError(f"{options.url} is serving requests; it has to be idle to be timed")
-    models = read_models(await get("/v1/models")).lengths
+    models = (await served_by(session, options.url)).lengths
     name = options.model or next(iter(models), "")
     if name not in models:
         raise UsageError(f"{options.url} does not serve {name!r}{suggest(name, models)}")

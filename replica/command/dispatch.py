@@ -18,7 +18,7 @@ def dispatch(prog: str, about: str, commands: dict[str, Command], argv: list[str
     name = argv[0] if argv else "--help"
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        if name in ("-h", "--help"):
+        if name in ("-h", "--help", "help"):
             rows = "".join(f"\n  {word:<10}{command.summary}" for word, command in commands.items())
             print(f"usage: {prog} COMMAND [--help] ...\n\n{about}\n\ncommands:{rows}")
             sys.exit(0)

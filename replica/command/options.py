@@ -52,6 +52,13 @@ def variable(name: str) -> str:
     return _PREFIX + name.upper()
 
 
+def split_commas(value: object) -> object:
+    """A `BeforeValidator` for a list whose items may also be joined by commas."""
+    if not isinstance(value, list):
+        return value
+    return [part.strip() for each in value for part in str(each).split(",") if part.strip()]
+
+
 def parse(model: type[OptionsT], argv: Sequence[str], prog: str) -> OptionsT:
     given = _from_flags(model, list(argv), prog)
     sources = [
@@ -164,7 +171,7 @@ def _from_flags(model: type[Options], argv: list[str], prog: str) -> dict[str, A
         flags += ["--config"] if model.configurable else []
         if model.passed_on and not get_close_matches(wrong, flags, cutoff=0.8):
             passed = model.model_fields[model.passed_on].description
-            raise UsageError(f"{wrong} is not one of our flags; after -- go {passed}")
+            raise UsageError(f"{wrong} is not one of our flags; put it after --, with the {passed}")
         raise UsageError(f"{wrong} is not a flag{suggest(wrong, flags)}")
     if unknown:
         raise UsageError(f"unexpected argument {unknown[0]!r}")

@@ -40,7 +40,7 @@ class EngineOptions(Options, title="engine"):
     hung_timeout_secs: PositiveFloat = Field(
         120, description="restart a replica that is unhealthy, or finishes no step, for this long"
     )
-    vllm_args: list[str] = Field([], description="arguments for `vllm serve`; they win over our defaults")
+    vllm_args: list[str] = Field([], description="arguments for `vllm serve`, which win over our defaults")
 
     positional = ("model",)
     passed_on = "vllm_args"

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from replica.command.options import Options, flag
+from replica.command.options import Options, flag, split_commas
 from replica.command.urls import ServerUrl
 
 _LABEL = re.compile(r"([a-z0-9.-]+/)?[A-Za-z0-9][\w.-]*=[\w.-]*", re.ASCII)
@@ -16,7 +16,7 @@ def _labels(value: object) -> object:
     """Takes kubectl's `a=1,b=2` and a YAML mapping too."""
     if isinstance(value, dict):
         return [f"{key}={each}" for key, each in value.items()]
-    return [part for each in value for part in str(each).split(",")] if isinstance(value, list) else value
+    return split_commas(value)
 
 
 def _label(text: str) -> str:

@@ -66,7 +66,7 @@ class Engine(Target):
             if usage.cached_tokens is not None and not (booking.job.extra_tokens or booking.job.pinned):
                 self.cache.check(booking.match, booking.job.prompt, usage.cached_tokens, monotonic())
         if outcome is Outcome.SERVED or booking.first_output is not None:
-            self.tally.add(booking, usage and usage.prompt_tokens)
+            self.tally.add(booking, usage.prompt_tokens if usage else None)
         self.dispatcher.release(booking, outcome)
 
     def take_pulse(self, event_batches: int, now: float) -> None:

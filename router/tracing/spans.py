@@ -115,9 +115,9 @@ class TracedExchange(Exchange):
                 "http.request.resend_count": len(self.failures) or None,
                 "kvroute.replica": attempt.engine.name,
                 "kvroute.expected_cached_tokens": booking.match.cached,
-                "gen_ai.usage.input_tokens": usage and usage.prompt_tokens,
-                "gen_ai.usage.cache_read.input_tokens": usage and usage.cached_tokens,
-                "gen_ai.usage.output_tokens": usage and usage.output_tokens,
+                "gen_ai.usage.input_tokens": usage.prompt_tokens if usage else None,
+                "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens if usage else None,
+                "gen_ai.usage.output_tokens": usage.output_tokens if usage else None,
             },
         )
         if booking.first_output is not None:

@@ -145,7 +145,7 @@ def test_output_that_nobody_reads_is_no_traceback():
 
 
 def test_a_flag_meant_for_vllm_is_shown_where_it_goes():
-    with pytest.raises(UsageError, match="after -- go"):
+    with pytest.raises(UsageError, match="put it after --, with the arguments for `vllm serve`"):
         parse(UpOptions, ["org/model", "--tensor-parallel-size", "2"], "kvroute up")
     with pytest.raises(UsageError, match="did you mean --replicas"):
         parse(UpOptions, ["--replica", "2"], "kvroute up")
