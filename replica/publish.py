@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 from pydantic import BeforeValidator, Field, SecretStr, model_validator
 
 from replica.command.logs import LogOptions, start_logging
-from replica.command.options import parse
+from replica.command.options import parse, split_commas
 from replica.command.urls import ServerUrl
 from replica.events.pacing import GATHER_SECS, heed_cancellation
 from replica.events.sources import Endpoint, EventSource, boot_time, discover, from_flags
@@ -27,11 +27,7 @@ _POLL_SECS = 0.25
 _REDISCOVER_SECS = 5.0
 
 
-def _split_commas(value: object) -> object:
-    return [part for each in value for part in str(each).split(",")] if isinstance(value, list) else value
-
-
-_Endpoints = Annotated[list[Endpoint], BeforeValidator(_split_commas)]
+_Endpoints = Annotated[list[Endpoint], BeforeValidator(split_commas)]
 
 
 class PublishOptions(LogOptions):

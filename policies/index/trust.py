@@ -48,7 +48,6 @@ class Trust:
         """Why events are in doubt now."""
         self.alarms = dict.fromkeys(Cause, 0)
         self.agreed = 0
-        self.disagreed = 0
         self.stale_since = 0.0
         """When the misses that are being weighed began."""
         self._blind = False
@@ -149,7 +148,6 @@ class Trust:
             self._placements.clear()
 
     def _disagree(self) -> None:
-        self.disagreed += 1
         self.score -= self.score / 16
         self._streak = 0
 

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, closing
+from dataclasses import asdict
 from typing import NamedTuple, NoReturn, Protocol
 
 import zmq
@@ -163,7 +164,8 @@ class Subscriber:
         self.caught_up.set()
 
     async def _on_disconnect(self, stream: Stream) -> None:
-        log.info("the engine's event stream has closed", extra={"endpoint": self._source.endpoint})
+        details = {"endpoint": self._source.endpoint, **asdict(self._ledger.counters)}
+        log.info("the engine's event stream has closed", extra=details)
         self._connected = False
         self._unload()
         # What is queued may be of either boot. A replay sorts that out; else the start time does.

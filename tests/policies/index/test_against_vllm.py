@@ -108,7 +108,7 @@ def test_queueing_and_churn_raise_no_alarm(make_oracle, engine):
     view.check_integrity()
     assert shortfalls >= 4  # enough for an alarm, were they not put down to eviction
     assert view.trust.agreed > 100
-    assert view.trust.disagreed == 0
+    assert view.trust.score == 1
     assert not any(view.trust.alarms.values())
 
 

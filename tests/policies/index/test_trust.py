@@ -125,7 +125,7 @@ def test_a_hit_evicted_while_its_request_queued_is_no_evidence():
         index.tell(removed(*hashes))
         index.tell(stored(hashes, tokens))
         index.view.check(expected, request, 0, number)
-    assert index.view.trust.disagreed == 0
+    assert index.view.trust.score == 1
 
 
 def test_a_prefill_assumed_too_early_is_no_evidence():
@@ -137,4 +137,4 @@ def test_a_prefill_assumed_too_early_is_no_evidence():
     for number, placement in enumerate(placements):
         index.tell(stored(range(4 * number + 1, 4 * number + 5), [number] * 64))
         index.view.release(placement, 31, computed=True)
-    assert index.view.trust.disagreed == 0
+    assert index.view.trust.score == 1
