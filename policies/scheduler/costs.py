@@ -50,11 +50,11 @@ class Costs:
         length = job.prompt.length
         offers = ticket.offers = []
         deepest, evicts = -1, self._protection.counts_harm and not ticket.begun
-        least, priced, pace = inf, None, 0.0
-        for target, match in zip(targets, matches, strict=True):
+        least, match, pace = inf, matches[0], 0.0
+        for target, own in zip(targets, matches, strict=True):
             # Most targets of a large fleet hold the same, and are as fast as the one before.
-            if match != priced or target.prefill_pace.factor != pace:
-                priced, pace = match, target.prefill_pace.factor
+            if own != match or target.prefill_pace.factor != pace:
+                match, pace = own, target.prefill_pace.factor
                 gpu, host, disk, pending, shared, cached = match
                 work = speeds.work(target, length - cached + job.extra_tokens, cached)
                 # A hybrid model will keep a state where the shared part ends, which later prompts hit.

@@ -9,8 +9,11 @@ from policies.jobs import Job
 from policies.target import Target
 
 
-class Offer(Struct, eq=False):
-    """All in seconds. The terms from `crowding` on change with the target's load."""
+class Offer(Struct, eq=False, gc=False):
+    """All in seconds. The terms from `crowding` on change with the target's load.
+
+    A long queue on a large fleet has so many that the garbage collector must not walk them.
+    """
 
     target: Target
     match: Match
