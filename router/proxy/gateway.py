@@ -43,7 +43,7 @@ ADMIN_PATHS: tuple[bytes, ...] = (
     b"/remove_worker",
 )
 ADMIN_PATHS += (b"/get_loads", b"/get_model_info", b"/get_server_info", b"/flush_cache")
-ADMIN_PATHS += (b"/misses", b"/prefixes", b"/recording")
+ADMIN_PATHS += (b"/misses", b"/prefixes", b"/recording", b"/settings", b"/scaling", b"/doctor", b"/dashboard")
 ASK_SECS = 5.0
 
 
@@ -191,5 +191,5 @@ def _no_route(path: bytes) -> Reply:
     """As vLLM words it."""
     if path in INFERENCE or path in ASKED_OF_A_REPLICA:
         return Reply(405, b'{"detail":"Method Not Allowed"}', JSON)
-    hint = b": this path is on the admin port" if path.startswith(ADMIN_PATHS) else b""
+    hint = b": this path is on the admin port" if path == b"/" or path.startswith(ADMIN_PATHS) else b""
     return Reply(404, b'{"detail":"Not Found%b"}' % hint, JSON)

@@ -23,6 +23,8 @@ class Form(NamedTuple):
 
 
 def read_form(data: bytes, content_type: bytes, pace: Pace) -> Form | None:
+    if b"boundary*" in content_type.lower():  # parsers, and Python's own releases, read this form differently
+        raise UnsafeBodyError(400, "The form's boundary cannot be read.")
     header = Message()
     header["content-type"] = content_type.decode("latin-1")
     try:

@@ -225,6 +225,6 @@ async def test_odd_parameters_in_a_form():
     )
     call = await read(PromptReader(), path, body, {b"content-type": b"multipart/form-data; boundary=a"})
     assert b"".join(call.body) == body
-    for boundary in (b"boundary*=a; boundary*0=b", b"boundary*=idna''%ff"):
+    for boundary in (b"boundary*=a; boundary*0=b", b"boundary*=idna''%ff", b"Boundary*0=a"):
         with pytest.raises(UnsafeBodyError, match="boundary"):
             await read(PromptReader(), path, body, {b"content-type": b"multipart/form-data; " + boundary})

@@ -195,3 +195,10 @@ async def test_chats_that_open_with_one_block_keep_their_replica():
                 {"role": "user", "content": "more " * 20},
             ]
             assert (await r.post(body)).headers["x-kvroute-replica"] == r.replicas[0].url
+
+
+async def test_each_admin_path_points_to_its_port():
+    async with rig() as r:
+        for resource in r.router.admin.app.router.resources():
+            reply = await r.call("GET", r.url + resource.canonical)
+            assert reply.status != 404 or b"on the admin port" in reply.data, resource.canonical
