@@ -17,7 +17,7 @@ from typing import Protocol
 log = logging.getLogger(__name__)
 
 PERIOD_SECS = 0.003
-"""The longest that a chunk waits, give or take the millisecond that the loop's timers count in."""
+"""From the end of one batch to the next."""
 # In chunks a second. With fewer than four in a batch, the timer saves little.
 ON_RATE, OFF_RATE = 8 / PERIOD_SECS, 4 / PERIOD_SECS
 RATE_SECS = 0.1
