@@ -2,26 +2,28 @@
 
 import json
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from loadgen.engine.options import ProfileOptions
 from loadgen.report.summary import Summary, TargetOptions, summarize
 from loadgen.report.table import print_summaries
+from loadgen.results import Results
 from loadgen.sim.coarse import coarse_block_size
 from loadgen.sim.run import Simulation
 from loadgen.sim.scenario import Scenario
 from loadgen.workloads.options import WorkloadOptions, open_traffic
 from policies.rules import POLICIES
 from policies.tuning import Tuning
-from replica.command.errors import suggest
 from replica.command.options import parse
+from replica.command.policy import PolicyNames
 
 
 class SimulateOptions(TargetOptions, ProfileOptions, WorkloadOptions, title="fleet"):
     """Play a workload through routing policies against modelled replicas, in simulated time."""
 
     replicas: int = Field(default=4, gt=0, le=1024, title="N", description="how many replicas")
-    policy: list[str] = Field(
+    policy: PolicyNames = Field(
+        min_length=1,
         default=["round_robin", "cache_aware"],
         title="NAME",
         description=f"one or more, with commas (default round_robin,cache_aware): {', '.join(POLICIES)}",
@@ -36,15 +38,6 @@ class SimulateOptions(TargetOptions, ProfileOptions, WorkloadOptions, title="fle
         description="blocks of a dense profile (default: up to 1% of a mean prompt)",
     )
     as_json: bool = Field(default=False, description="print a list with one object for each policy")
-
-    @field_validator("policy")
-    @classmethod
-    def _known(cls, given: list[str]) -> list[str]:
-        names = [name.strip() for names in given for name in names.split(",") if name.strip()]
-        for name in names or [""]:
-            if name not in POLICIES:
-                raise ValueError(f"{name!r} is not a policy{suggest(name, POLICIES)}")
-        return list(dict.fromkeys(names))
 
 
 def main(argv: list[str], prog: str) -> int:
@@ -72,7 +65,7 @@ def main(argv: list[str], prog: str) -> int:
             simulation.run()
         except KeyboardInterrupt:
             interrupted = policy
-        ended = [result for result in simulation.results if result.ended is not None or not interrupted]
+        ended = Results(each for each in simulation.results if each.ended is not None or not interrupted)
         summaries[policy] = summarize(ended, targets, options.warmup)
         if interrupted:
             break

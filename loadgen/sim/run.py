@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from loadgen.results import Result
+from loadgen.results import Result, Results
 from loadgen.sim.clock import Clock
 from loadgen.sim.fleet import Call, Fleet
 from loadgen.sim.prompts import PiecePrompt
@@ -15,7 +15,7 @@ from loadgen.workloads.ideal import IdealCache
 RETRIES = 2
 
 
-def simulate(workload: Workload, scenario: Scenario, *, ideal: bool = True) -> list[Result]:
+def simulate(workload: Workload, scenario: Scenario, *, ideal: bool = True) -> Results:
     """One result for every attempt, in the order sent. The same arguments give the same results.
 
     Without `ideal`, `ideal_cached_tokens` is not worked out, which saves time.
@@ -31,7 +31,7 @@ class Simulation:
     def __init__(
         self, workload: Workload, scenario: Scenario, *, ideal: bool = True, fleet: type[Fleet] = Fleet
     ) -> None:
-        self.results: list[Result] = []
+        self.results = Results()
         self._clock = Clock()
         self.fleet = fleet(scenario, self._clock)
         self._ideal = IdealCache() if ideal else None

@@ -10,7 +10,7 @@ from xxhash import xxh3_128_hexdigest
 
 import policies
 from loadgen.report.summary import Summary, counted, summarize
-from loadgen.results import Result
+from loadgen.results import Results
 from loadgen.sim.run import simulate
 from loadgen.sim.scenario import Scenario
 from loadgen.suite.cases import Case
@@ -38,7 +38,7 @@ class Runs:
         self._folder = folder
         self._known: dict[str, Run] = {}
 
-    def results(self, case: Case, policy: str, load: float, seed: int) -> list[Result]:
+    def results(self, case: Case, policy: str, load: float, seed: int) -> Results:
         traffic = _traffic(case.traffic(self._traces, seed).model_dump_json(exclude_none=True))
         scenario = Scenario(
             case.engine(), case.replicas, policy, seed=seed, routers=case.routers, block_size=BLOCK_SIZE
@@ -61,7 +61,7 @@ class Runs:
         return self._known[name]
 
 
-def run_of(case: Case, results: list[Result]) -> Run:
+def run_of(case: Case, results: Results) -> Run:
     longest, lost = 0.0, 0
     since: dict[int, float] = {}
     refusals: Counter[int] = Counter()

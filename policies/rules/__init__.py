@@ -9,7 +9,6 @@ if TYPE_CHECKING:
 
 class Entry(NamedTuple):
     path: str
-    summary: str
     peer: bool = False
     """Another router's rule, reimplemented as a baseline."""
 
@@ -19,24 +18,24 @@ class Entry(NamedTuple):
         return policy
 
 
-def _peer(path: str, summary: str) -> Entry:
-    return Entry(f"rules.{path}", f"Reimplemented rule: {summary}", peer=True)
+def _peer(path: str) -> Entry:
+    return Entry(f"rules.{path}", peer=True)
 
 
 POLICIES = {
-    "cache_aware": Entry("scheduler.policy:CacheAware", "Decides where and when, by cost in seconds"),
-    "round_robin": Entry("rules.simple:RoundRobin", "Each replica in turn"),
-    "random": Entry("rules.simple:Random", "Any replica"),
-    "least_load": Entry("rules.simple:LeastLoad", "The fewest requests in flight"),
-    "power_of_two": Entry("rules.simple:PowerOfTwo", "The less loaded of two at random"),
-    "consistent_hash": Entry("rules.simple:ConsistentHash", "By session or prefix, with bounded load"),
-    "vllm_router_kv_aware": _peer("vllm_router:KvAware", "vllm-router's kv_aware"),
-    "vllm_router_cache_aware": _peer("vllm_router:CacheAware", "vllm-router's cache_aware"),
-    "llm_d_guide": _peer("llm_d:Guide", "llm-d's optimized baseline"),
-    "llm_d_chart": _peer("llm_d:Chart", "the default of llm-d's chart"),
-    "dynamo": _peer("dynamo:Dynamo", "Dynamo's KV router"),
-    "dynamo_queue": _peer("dynamo:DynamoQueue", "Dynamo's KV router with its queue"),
-    "sglang": _peer("sglang:SGLang", "SGLang's cache_aware on its own tree"),
-    "sglang_exact": _peer("sglang:SGLangExact", "SGLang's cache_aware on an exact index"),
-    "smg": _peer("smg:Smg", "smg's cache_aware on an exact index"),
+    "cache_aware": Entry("scheduler.policy:CacheAware"),
+    "round_robin": Entry("rules.simple:RoundRobin"),
+    "random": Entry("rules.simple:Random"),
+    "least_load": Entry("rules.simple:LeastLoad"),
+    "power_of_two": Entry("rules.simple:PowerOfTwo"),
+    "consistent_hash": Entry("rules.simple:ConsistentHash"),
+    "vllm_router_kv_aware": _peer("vllm_router:KvAware"),
+    "vllm_router_cache_aware": _peer("vllm_router:CacheAware"),
+    "llm_d_guide": _peer("llm_d:Guide"),
+    "llm_d_chart": _peer("llm_d:Chart"),
+    "dynamo": _peer("dynamo:Dynamo"),
+    "dynamo_queue": _peer("dynamo:DynamoQueue"),
+    "sglang": _peer("sglang:SGLang"),
+    "sglang_exact": _peer("sglang:SGLangExact"),
+    "smg": _peer("smg:Smg"),
 }

@@ -19,6 +19,8 @@ WORK_PER_STREAM = 0.5
 """Besides its own time, a second of prefill delays the jobs to come, and each stream on the target."""
 COPY = 10.0
 """Computing what another target holds also takes cache for a second copy."""
+QUEUED = 3.0
+"""And it delays each held job. Where all targets have a queue, moving a conversation only shifts waits."""
 EVICTION = 5.0
 """An evicted conversation also evicts another when it returns, and so on."""
 ROOM = 2.0
@@ -40,9 +42,11 @@ MAX_SESSIONS = 100_000
 
 class Costs:
     def __init__(self, fleet: Fleet, goals: Goals, replies: Replies, protection: Protection) -> None:
-        self._fleet, self._speeds = fleet, fleet.speeds
+        self._tuning, self._speeds = fleet.tuning, fleet.speeds
         self._goals, self._replies, self._protection = goals, replies, protection
         self._sessions: OrderedDict[int, str] = OrderedDict()
+        self.queued = 0.0
+        """Held jobs for each target."""
 
     def quote(self, ticket: Ticket, targets: list[Target], matches: list[Match], now: float) -> None:
         """Give the ticket an offer from each target, with the terms that depend on what it holds."""
@@ -78,7 +82,10 @@ class Costs:
     def _price_leaving(self, ticket: Ticket, warmest: Offer, deepest: int) -> None:
         goals, session = self._goals, ticket.job.session
         hinted = None if session is None else self._sessions.get(hash(session))
-        dearness, loyalty = COPY * (1 + goals.pressure), LOYALTY * goals.ttft
+        dearness, loyalty = (
+            COPY * (1 + goals.pressure) + QUEUED * self.queued * ticket.continues,
+            LOYALTY * goals.ttft,
+        )
         for offer in ticket.offers:
             target = offer.target
             if offer.match.cached == deepest:
@@ -101,7 +108,8 @@ class Costs:
         reply = self._replies.expected(job.max_tokens)
         own_step = (speeds.sequence + speeds.context * job.prompt.length) * job.sequences
         size, longest = size_of(job, reply), 0.0
-        sliced = ticket.late and goals.pressure and now < ticket.due and self._fleet.tuning.slice_prompts
+        # Only turns of conversations need to pass: other jobs can as well go to another target.
+        sliced = ticket.late and now < ticket.due and self._protection.is_on and self._tuning.slice_prompts
         for offer in offers:
             target, work = offer.target, offer.work
             offer.slice_end, offer.stall = 0, work

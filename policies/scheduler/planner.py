@@ -61,8 +61,9 @@ class Planner:
             return 0.0
         latency = self._fleet.speeds.latency
         first = next(iter(target.prefilling))
-        # A first token that is overdue says that the target is slower than we thought, or stuck.
-        overdue = now - first.due - 2 * latency if first.job.streamed else 0.0
+        # A first token that is overdue says that the target is slower than we thought, or stuck,
+        # unless it waits for room, which is priced apart.
+        overdue = now - first.due - 2 * latency if first.job.streamed and not first.squeezed else 0.0
         return max(0.0, target.busy_until - now) + latency + max(0.0, overdue) * len(target.prefilling)
 
     def cost(self, ticket: Ticket, offer: Offer, now: float) -> float:

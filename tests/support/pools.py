@@ -55,13 +55,14 @@ def taught(pool, tokens_per_sec=10_000, step=0.01):
     return pool
 
 
-def pressed(pool):
+def pressed(pool, *, chat=True):
     """A `taught` pool, once many requests have missed their targets, all before time 0."""
-    for number in range(40):
-        booking = send(pool, request := job((f"slow {number}", 100), now=-250.0 + 6 * number))
+    for number in range(70):
+        piece = ("slow chat", 200 + 40 * number) if chat else (f"slow {number}", 100)
+        booking = send(pool, request := job(piece, now=-290.0 + 4 * number))
         booking.output_tokens = 1
         pool.first_output(booking, request.arrived + 0.04)
-        pool.release(booking, Outcome.SERVED, request.arrived + 5)
+        pool.release(booking, Outcome.SERVED, request.arrived + 3.9)
     assert pool.status(0.0)["pressure"] == 1
     return pool
 

@@ -146,7 +146,7 @@ def test_the_fleet_changes_on_time():
     changes = (AddReplica(10), RemoveReplica(20, 0), SetSpeed(30, 1, 0.5))
     requests = [request((n, 1000), time=n + 0.5) for n in range(40)]
     results = simulate(open_loop(requests), Scenario((DENSE,), policy="round_robin", changes=changes))
-    shares = [Counter(r.replica for r in results[at : at + 10]) for at in (0, 10, 20)]
+    shares = [Counter(r.replica for r in list(results)[at : at + 10]) for at in (0, 10, 20)]
     assert shares == [{"replica-0": 10}, {"replica-0": 5, "replica-1": 5}, {"replica-1": 10}]
     before, after = (r.ended - r.first_token for r in (results[25], results[35]))
     assert after == pytest.approx(2 * before)

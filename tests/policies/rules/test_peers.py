@@ -3,7 +3,6 @@
 import pytest
 
 from policies.jobs import Outcome
-from policies.rules import POLICIES
 from policies.target import Gauges
 from tests.support.pools import job, make_pool, send, serve
 
@@ -22,10 +21,6 @@ def warm_and_cold(policy, streams=0, queued=0):
 
 def choice(pool, new_tokens):
     return pool.explain(job(("doc", 1024), ("new", new_tokens)), 2.0).choice
-
-
-def test_peers_are_named_as_reimplemented_rules():
-    assert [e.summary.startswith("Reimplemented rule") for e in POLICIES.values() if e.peer] == [True] * 9
 
 
 @pytest.mark.parametrize(("streams", "stays"), [(3, True), (5, False)])

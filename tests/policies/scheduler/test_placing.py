@@ -121,3 +121,13 @@ def test_on_a_hybrid_model_a_prefix_returns_to_where_it_will_gain_a_state():
     bookings = [serve(pool, job(("document", 8192), (n, 900), now=5.0 * n), ttft=0.6) for n in range(4)]
     assert len({booking.target for booking in bookings}) == 1
     assert [booking.match.cached for booking in bookings] == [0, 0, 7840, 7840]
+
+
+def test_prompts_that_wait_for_room_do_not_make_their_target_look_stuck():
+    pool = taught(make_pool(targets=2, capacity=100_000))
+    full = pool.targets[0]
+    pool.first_output(pool.book(job(("running", 98_000)), full, 0.0), 10.0)
+    for number in range(8):
+        pool.book(job((number, 6000), now=10.0), full, 10.0)
+    terms = pool.explain(job(("next", 200), now=40.0), 40.0).terms[full]
+    assert terms["waiting"] < 1 < terms["memory"]

@@ -109,6 +109,7 @@ def doubted():
     [
         pytest.param(lambda: listening(taught(make_pool(targets=1))), id="no pressure"),
         pytest.param(lambda: pressed(taught(make_pool(targets=1))), id="no events"),
+        pytest.param(lambda: listening(pressed(taught(make_pool(targets=1)), chat=False)), id="no turns"),
         pytest.param(doubted, id="tokens in doubt"),
         pytest.param(lambda: busy_pool(max_hold_secs=0), id="no holding"),
         pytest.param(lambda: busy_pool(slice_prompts=False), id="turned off"),
