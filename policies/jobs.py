@@ -88,6 +88,21 @@ class Booking(Struct, eq=False):
     late: bool = False
     """It was sent too late to meet the TTFT target."""
 
+    @property
+    def sliced_tokens(self) -> int:
+        """Those of its hit that were computed for it, in slices."""
+        first = self.job.slicing and self.job.slicing.first
+        return max(0, self.match.cached - first.match.cached) if first else 0
+
+    def count_slices_as_misses(self) -> None:
+        """For the books, once the pool has no more use for it."""
+        if (sliced := self.sliced_tokens) and self.job.slicing and self.job.slicing.first:
+            self.match = self.job.slicing.first.match
+            self.work *= 1 + sliced / self.new_tokens
+            self.new_tokens += sliced
+            if self.cached_tokens:
+                self.cached_tokens = min(self.cached_tokens, self.match.cached)
+
 
 class Reason(Enum):
     NO_TARGET = "no_target"

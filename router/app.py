@@ -148,6 +148,7 @@ def _tuning(settings: Settings) -> Tuning:
         max_hold_secs=settings.max_hold_secs,
         ttft_target_secs=settings.ttft_target_secs,
         tpot_target_secs=settings.tpot_target_secs,
+        slice_prompts=settings.slice_prompts,
         queue_size=settings.queue_size,
         # The other half stays free, so that a full queue does not lock out more urgent requests.
         queue_bytes=settings.max_buffered_size // 2,

@@ -110,6 +110,7 @@ class Routing(Options, title="routing"):
         None, description="time to first token to aim for (default: from the replicas' speed)"
     )
     tpot_target_secs: PositiveFloat | None = Field(None, description="likewise, time per output token")
+    slice_prompts: bool = Field(True, description="let warm turns pass between slices of a late, long prompt")
     queue_size: NonNegativeInt = Field(10_000, description="most requests held for one model")
 
 

@@ -19,6 +19,7 @@ _LIVE_SETTINGS: dict[str, object] = {
     "max_hold_secs": Annotated[float, msgspec.Meta(ge=0)],
     "ttft_target_secs": _Target,
     "tpot_target_secs": _Target,
+    "slice_prompts": bool,
     "queue_size": Annotated[int, msgspec.Meta(ge=0)],
 }
 

@@ -18,6 +18,8 @@ class SamplingParams(msgspec.Struct, gc=False):
     n: int | None = None
     max_tokens: int | None = None
     max_new_tokens: int | None = None
+    prompt_logprobs: int | None = None
+    skip_reading_prefix_cache: bool | None = None
 
 
 class Fields(msgspec.Struct, gc=False):
@@ -38,6 +40,8 @@ class Fields(msgspec.Struct, gc=False):
     previous_response_id: str | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: str | None = None
+    prompt_logprobs: int | None = None
+    echo: bool | None = None
     # Decoding fails if one of these holds an unsafe option.
     vllm_xargs: ExtraArgs | None = None
     kv_transfer_params: TransferParams | None = None
@@ -58,6 +62,11 @@ class Fields(msgspec.Struct, gc=False):
     def token_limit(self) -> int | None:
         """How many of the prompt's tokens are kept; -1 for as many as fit."""
         return self.truncate_prompt_tokens
+
+    def scores_prompt(self) -> bool:
+        if sampling := self.sampling_params:
+            return sampling.prompt_logprobs is not None or bool(sampling.skip_reading_prefix_cache)
+        return self.prompt_logprobs is not None or bool(self.echo)
 
     def has_tools(self) -> bool:
         return False

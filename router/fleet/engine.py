@@ -65,9 +65,11 @@ class Engine(Target):
             booking.cached_tokens = usage.cached_tokens
             if usage.cached_tokens is not None and not (booking.job.extra_tokens or booking.job.pinned):
                 self.cache.check(booking.match, booking.job.prompt, usage.cached_tokens, monotonic())
+        self.dispatcher.release(booking, outcome)
+        if booking.job.slicing:
+            booking.count_slices_as_misses()
         if outcome is Outcome.SERVED or booking.first_output is not None:
             self.tally.add(booking, usage.prompt_tokens if usage else None)
-        self.dispatcher.release(booking, outcome)
 
     def take_pulse(self, event_batches: int, now: float) -> None:
         output = self.ended_output + sum(booking.output_tokens for booking in self.bookings)

@@ -35,6 +35,7 @@ _ENGINE: dict[str, tuple[str, Callable[[Engine], float]]] = {
         lambda e: e.tally.checked_prompt_tokens,
     ),
     "cached_tokens_total": ("The hits that those replies reported", lambda e: e.tally.cached_tokens),
+    "sliced_tokens_total": ("Prompt tokens computed ahead of their request", lambda e: e.tally.sliced_tokens),
     "output_tokens_total": ("Tokens generated", lambda e: e.tally.output_tokens),
 }
 _FEED = {

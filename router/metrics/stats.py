@@ -44,6 +44,7 @@ class Tally:
     cached_tokens: int = 0
     unchecked_cached_tokens: int = 0
     """The hits that we expected of the other requests."""
+    sliced_tokens: int = 0
     faults: Counter[str] = field(default_factory=Counter)
 
     def add(self, booking: Booking, reported_prompt_tokens: int | None) -> None:

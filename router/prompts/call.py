@@ -47,6 +47,8 @@ class Call(msgspec.Struct, gc=False):
     """As the engine will see it."""
     session: str | None = None
     previous_response: str | None = None
+    reads_cache: bool = True
+    """vLLM computes all of a prompt whose log probabilities are asked for."""
     tokens: bytes = b""
     """Packed as `policies.keys` wants them; of a batch, the first prompt."""
     exact_length: int = 0

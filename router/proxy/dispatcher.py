@@ -17,7 +17,7 @@ class Dispatcher:
         self._timer_at: float | None = None
 
     async def decide(self, job: Job) -> Decision:
-        """Does not suspend unless the job is held. A booking is the caller's to release."""
+        """Does not suspend unless the job is held. A booking, or a slice's, is the caller's to release."""
         decisions = self.pool.submit(job, monotonic())
         if len(decisions) == 1 and decisions[0].job is job:
             self._set_timer()
@@ -60,7 +60,8 @@ class Dispatcher:
 
     def _deliver(self, decisions: list[Decision]) -> None:
         for decision in decisions:
-            waiter, decision.job.waiter = decision.job.waiter, None
+            job = decision.job.whole or decision.job
+            waiter, job.waiter = job.waiter, None
             if not waiter.cancelled():
                 waiter.set_result(decision)
             elif isinstance(decision, Booking):

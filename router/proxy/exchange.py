@@ -1,7 +1,7 @@
 """One request, as its phases: read, identify the prefix, admit, hold and book, relay, finish."""
 
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 
@@ -14,7 +14,7 @@ from router.http.downstream import NO_ROOM, Downstream, Request
 from router.http.messages import Headers, Reply
 from router.prompts.call import Call
 from router.prompts.pace import next_turn
-from router.proxy import retries, stored
+from router.proxy import retries, slices, stored
 from router.proxy.errors import RefusedError, refusal_error
 from router.proxy.faults import Fault
 from router.proxy.headers import CREDENTIALS
@@ -112,6 +112,7 @@ class Exchange:
             if fault is None:
                 return self._conclude(attempt)
             self._note(attempt, fault)
+            job.slicing = None
             if self.begun:
                 if self.transcript is None or not self.transcript.resumable:
                     return self._cut(is_event_stream=attempt.is_event_stream)
@@ -127,6 +128,9 @@ class Exchange:
         """None if a retry has nowhere to go."""
         asked = monotonic()
         decision = await self.dispatcher.decide(job)
+        while decision.job is not job:
+            await slices.send(self, cast(Booking, decision), job)
+            decision = await self.dispatcher.decide(job)
         if isinstance(decision, Refusal):
             self.held += monotonic() - asked
             if self.failures and decision.reason is Reason.NO_TARGET:
@@ -136,7 +140,7 @@ class Exchange:
             self.held += decision.sent - asked
         if self.booking is None:
             self.overhead = monotonic() - self.request.began - self.held
-            self.proxy.booked(self, decision)
+            self.proxy.booked(self, slices.as_asked(decision) if job.slicing else decision)
         self.booking = decision
         return decision
 
@@ -162,11 +166,12 @@ class Exchange:
                 self.tenant.prompt_tokens.spent += max(0, self.usage.prompt_tokens - self._charged)
 
     async def _keeps_responses(self, engine: Engine) -> bool:
-        # Of the client's headers only its key, or one client could spoil the answer for all.
+        return await stored.keeps_responses(engine, self.own_lines(engine, self.request_id))
+
+    def own_lines(self, engine: Engine, request_id: bytes) -> bytes:
+        """For a request that we make on its behalf. Of the client's headers, only its key belongs there."""
         key = {name: value for name, value in self.request.headers.items() if name in CREDENTIALS}
-        return await stored.keeps_responses(
-            engine, self.proxy.headers.for_replica(key, self.request_id, engine)
-        )
+        return self.proxy.headers.for_replica(key, request_id, engine)
 
     def commit(self, attempt: Attempt, headers: Headers, data: bytes) -> None:
         """The reply begins, so the body is dead weight, unless the stream may be resumed."""
@@ -181,7 +186,10 @@ class Exchange:
 
     def reply_lines(self, attempt: Attempt, headers: Headers) -> bytes:
         ours = self.request_id, attempt.engine.name_line, attempt.booking.match.cached, self.held * 1000
-        return self.proxy.headers.for_client(headers, self.request.headers) + _OUR_LINES % ours
+        lines = self.proxy.headers.for_client(headers, self.request.headers) + _OUR_LINES % ours
+        if attempt.booking.job.slicing and (sliced := attempt.booking.sliced_tokens):
+            lines += b"x-kvroute-sliced-tokens: %d\r\n" % sliced
+        return lines
 
     def _note(self, attempt: Attempt, fault: Fault) -> None:
         self.failures += (Failure(attempt.engine, attempt.booking, fault, attempt.reply),)

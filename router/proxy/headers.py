@@ -12,6 +12,7 @@ from router.settings import Settings
 _REQUEST_ID = re.compile(rb"[!-~]{1,128}")
 CREDENTIALS = {b"authorization", b"x-api-key"}
 _OURS = {b"x-request-id", b"x-kvroute-replica", b"x-kvroute-expected-cached-tokens", b"x-kvroute-held-ms"}
+_OURS |= {b"x-kvroute-sliced-tokens"}
 _CORS = {
     b"access-control-allow-origin",
     b"access-control-allow-credentials",

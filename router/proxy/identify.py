@@ -4,7 +4,7 @@ from math import isfinite
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from policies.jobs import Job
+from policies.jobs import Job, Slicing
 from policies.keys import TokenPrompt, root_key
 from router.apis.base import Api
 from router.http.downstream import Request
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from router.proxy.gateway import Gateway
 
 LONG_PROMPT_TOKENS = 200_000
+FEWEST_SLICED, MOST_SLICED = 1024, 262_144
+"""Tokens. Each slice is written out with all before it, which past the second would stall other streams."""
 MAX_HOLD = b"x-kvroute-max-hold-secs"
 SESSION_HEADERS = (b"x-smg-routing-key", b"x-user-id", b"x-tenant-id")
 _ANY_SESSION = frozenset(SESSION_HEADERS)
@@ -58,6 +60,8 @@ def identify(proxy: "Gateway", request: Request, call: Call, tenant: Tenant) -> 
         session=call.session or (None if _ANY_SESSION.isdisjoint(headers) else _session(headers)),
         adapter=adapter,
     )
+    if call.exact_length > FEWEST_SLICED and call.reads_cache and not call.previous_response:
+        job.slicing = Slicing(min(call.exact_length, MOST_SLICED))
     if call.previous_response and (
         holder := stored.holder(call.previous_response, tenant, proxy.fleet.engines)
     ):

@@ -1,23 +1,18 @@
 """Sends warm-ups: token ids for one output token, under the salt and adapter that they came with."""
 
 import asyncio
-import logging
 from collections import Counter
 from time import monotonic
 from typing import cast
-
-import msgspec
 
 from policies.index.recent import Recent
 from policies.jobs import Booking, Outcome
 from policies.keys import TOKEN_BYTES, Prompt, TokenPrompt, root_key
 from policies.scaling.warming import Warming
 from router.fleet.engine import Engine
-from router.http.messages import JSON
+from router.proxy import ahead
 from router.proxy.headers import HeaderRules
 from router.tasks import Tasks
-
-log = logging.getLogger(__name__)
 
 MAX_SALTS = 4096
 MAX_SALT_CHARS = 256
@@ -56,36 +51,19 @@ class WarmUps:
 
     def _body(self, booking: Booking) -> bytes:
         prompt, engine = cast(TokenPrompt, booking.job.prompt), cast(Engine, booking.target)
-        fields = {
-            "model": booking.job.adapter or engine.dispatcher.model,
-            "prompt": memoryview(prompt.tokens).cast("I").tolist(),
-            "max_tokens": 1,
-            "cache_salt": self._salts.get(prompt.root),
-        }
-        return msgspec.json.encode({name: value for name, value in fields.items() if value})
+        return ahead.body_of(engine, prompt.tokens, booking.job.adapter, self._salts.get(prompt.root))
 
     async def _send(self, warming: Warming, booking: Booking, body: bytes) -> None:
         engine, outcome = cast(Engine, booking.target), Outcome.ABANDONED
-        lines = JSON + self._headers.for_replica({}, b"kvroute-warm-up-%d" % booking.id, engine)
+        lines = self._headers.for_replica({}, b"kvroute-warm-up-%d" % booking.id, engine)
         timeout = max(LEAST_TIMEOUT_SECS, 10 * booking.work)
         try:
-            status = (
-                await engine.replica.upstream.fetch(b"POST", b"/v1/completions", lines, timeout, body)
-            ).status
-            outcome = (
-                Outcome.SERVED if status == 200 else Outcome.REJECTED if status < 500 else Outcome.FAILED
-            )
-            problem = f"it answers {status}"
-        except OSError as error:
-            outcome, problem = Outcome.FAILED, str(error) or "timed out"
+            outcome = await ahead.compute("a warm-up", booking, lines, body, timeout)
         finally:
             warming.ended(booking, outcome, monotonic())
             engine.dispatcher.poke()
         self.sent[engine.dispatcher.model, outcome.value] += 1
         if outcome is Outcome.SERVED:
             self.tokens[engine.dispatcher.model] += booking.new_tokens
-            engine.ended_output += 1  # a sign of life, for the watchdog
-        else:
-            log.warning("a warm-up failed", extra={"replica": engine.name, "problem": problem})
         await asyncio.sleep(0)  # held requests have the first claim on the engine
         self.send(warming, warming.poll(monotonic()))

@@ -132,9 +132,9 @@ class Deployment:
 
 
 @asynccontextmanager
-async def deployment(replicas, *flags):
+async def deployment(replicas, *flags, gpu_blocks=2000):
     async with AsyncExitStack() as stack:
-        options = EmulatorOptions(replicas=replicas, profile="dense-8b", gpu_blocks=2000)
+        options = EmulatorOptions(replicas=replicas, profile="dense-8b", gpu_blocks=gpu_blocks)
         emulator = await stack.enter_async_context(Emulator(options))
         redis = stack.enter_context(RedisServer())
         publish = [sys.executable, "-m", "replica", "publish", "--redis-url", redis.url, "--worker-url"]
