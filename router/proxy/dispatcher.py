@@ -42,6 +42,7 @@ class Dispatcher:
 
     def release(self, booking: Booking, outcome: Outcome) -> None:
         self.pool.release(booking, outcome, monotonic())
+        booking.job.whole = None  # the job keeps its first slice, and a cycle would keep the prompt for long
         self.poke()
 
     def poke(self) -> None:
