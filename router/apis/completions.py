@@ -44,6 +44,11 @@ class _GenerateFields(Fields, gc=False):
     def sequences(self) -> int:
         return (self.sampling_params and self.sampling_params.n) or 1
 
+    def may_slice(self) -> bool:
+        sampling = self.sampling_params or SamplingParams()
+        scores = sampling.prompt_logprobs is not None or sampling.prompt_logprob_token_ids != NULL
+        return not (scores or sampling.skip_reading_prefix_cache)
+
     async def read_prompt(self, items: Items) -> Texts:
         for given in (self.token_ids, self.input_ids, self.text):
             if given != NULL:
@@ -83,7 +88,14 @@ class _SglangReply(msgspec.Struct):
 _SGLANG_REPLY = msgspec.json.Decoder(_SglangReply)
 
 
+class _SglangFields(_GenerateFields, gc=False):
+    def may_slice(self) -> bool:
+        """A slice has no `extra_key` or `lora_path`, so it would land in a cache that others share."""
+        return False
+
+
 class SglangGenerate(Generate):
+    fields = _SglangFields
     salt_fields = ("cache_salt", "extra_key")  # older releases know only the second
 
     def is_plain(self, events: bytes) -> bool:

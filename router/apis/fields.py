@@ -19,6 +19,7 @@ class SamplingParams(msgspec.Struct, gc=False):
     max_tokens: int | None = None
     max_new_tokens: int | None = None
     prompt_logprobs: int | None = None
+    prompt_logprob_token_ids: Raw = NULL
     skip_reading_prefix_cache: bool | None = None
 
 
@@ -63,10 +64,9 @@ class Fields(msgspec.Struct, gc=False):
         """How many of the prompt's tokens are kept; -1 for as many as fit."""
         return self.truncate_prompt_tokens
 
-    def scores_prompt(self) -> bool:
-        if sampling := self.sampling_params:
-            return sampling.prompt_logprobs is not None or bool(sampling.skip_reading_prefix_cache)
-        return self.prompt_logprobs is not None or bool(self.echo)
+    def may_slice(self) -> bool:
+        """vLLM computes all of a prompt whose log probabilities are asked for."""
+        return self.prompt_logprobs is None and not self.echo
 
     def has_tools(self) -> bool:
         return False

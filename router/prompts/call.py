@@ -47,8 +47,8 @@ class Call(msgspec.Struct, gc=False):
     """As the engine will see it."""
     session: str | None = None
     previous_response: str | None = None
-    reads_cache: bool = True
-    """vLLM computes all of a prompt whose log probabilities are asked for."""
+    may_slice: bool = True
+    """It would find its prompt in the cache, had that been sent ahead as a plain completion."""
     tokens: bytes = b""
     """Packed as `policies.keys` wants them; of a batch, the first prompt."""
     exact_length: int = 0

@@ -49,7 +49,7 @@ def begin_call(opened: Opened, body: list[bytes], headers: Mapping[bytes, bytes]
         call.salt = fields.cache_salt
     if fields.previous_response_id:
         call.previous_response = fields.previous_response_id
-    call.reads_cache = not fields.scores_prompt()
+    call.may_slice = fields.may_slice()
     named = b"x-session-id" in headers and headers[b"x-session-id"].decode("latin-1")
     if session := fields.session_id or named or fields.prompt_cache_key:
         call.session = session[:_MOST_NAME_CHARS]

@@ -60,7 +60,7 @@ def identify(proxy: "Gateway", request: Request, call: Call, tenant: Tenant) -> 
         session=call.session or (None if _ANY_SESSION.isdisjoint(headers) else _session(headers)),
         adapter=adapter,
     )
-    if call.exact_length > FEWEST_SLICED and call.reads_cache and not call.previous_response:
+    if call.exact_length > FEWEST_SLICED and call.may_slice and not call.previous_response:
         job.slicing = Slicing(min(call.exact_length, MOST_SLICED))
     if call.previous_response and (
         holder := stored.holder(call.previous_response, tenant, proxy.fleet.engines)

@@ -294,3 +294,21 @@ def reader_that_gives_up(monkeypatch):
     monkeypatch.setattr(reader._helper, "read", in_the_helper)
     monkeypatch.setattr(items, "_decode_list", too_late)
     return reader
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "may_slice"),
+    [
+        ("/v1/completions", {}, True),
+        ("/v1/completions", {"prompt_logprobs": 0}, False),
+        ("/v1/completions", {"prompt_logprobs": 0, "sampling_params": {}}, False),
+        ("/inference/v1/generate", {"sampling_params": {"max_tokens": 1}}, True),
+        ("/inference/v1/generate", {"sampling_params": {"skip_reading_prefix_cache": True}}, False),
+        ("/inference/v1/generate", {"sampling_params": {"prompt_logprob_token_ids": [[1]]}}, False),
+        ("/generate", {"extra_key": "private"}, False),
+    ],
+)
+async def test_only_a_request_that_would_find_its_slices_may_have_them(path, fields, may_slice):
+    body = {"prompt": [1, 2], "token_ids": [1, 2]} | fields
+    call = await read(PromptReader(), path, body)
+    assert (ids(call), call.may_slice) == ([1, 2], may_slice)
