@@ -72,16 +72,18 @@ def edit(body: list[bytes], fields: Mapping[str, Any]) -> list[bytes]:
 def append(body: list[bytes], key: str, value: Any) -> list[bytes]:
     """Adds a last member, which for vLLM wins over an earlier one. It reads and copies only the body's end.
 
-    Raises ValueError unless that is the end of a JSON object in UTF-8.
+    Raises ValueError unless that is the end of a JSON object. UTF-16 and UTF-32 come back as UTF-8.
     """
     kept, end = list(body), b""
+    encoding = json.detect_encoding(b"".join(piece[:4] for piece in body[:4]))
+    if not encoding.startswith("utf-8"):
+        kept = [b"".join(body).decode(encoding, "surrogatepass").encode(errors="surrogatepass")]
     while kept and len(end) < _END_BYTES:
-        piece = kept.pop()
-        end = piece[-_END_BYTES:] + end
+        piece = memoryview(kept.pop())
+        end = (bytes(piece[-_END_BYTES:]) + end).rstrip()
         if len(piece) > _END_BYTES:
-            kept.append(cast(bytes, memoryview(piece)[:-_END_BYTES]))
-    end = end.rstrip()
-    if not end.endswith(b"}") or b"\0" in end:
+            kept.append(cast(bytes, piece[:-_END_BYTES]))
+    if not end.endswith(b"}"):
         raise ValueError("not a JSON object")
     comma = b"" if end[:-1].rstrip().endswith(b"{") else b","
     return [*kept, end[:-1] + comma + msgspec.json.encode({key: value})[1:]]

@@ -167,14 +167,18 @@ async def test_tenants_may_upload_to_a_model_with_no_prefix_cache():
 
 
 @pytest.mark.parametrize("piece", [1, 1000, 5000, 50_000])
-@pytest.mark.parametrize("text", ["{}", "{ }\n", json.dumps({"id": "own", "a": "}" * 20_000}) + " \r\n"])
-def test_append(text, piece):
-    body = [text[at : at + piece].encode() for at in range(0, len(text), piece)]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32-be"])
+@pytest.mark.parametrize(
+    "text", ["{}", "{ }\n", json.dumps({"id": "own", "a": "}" * 20_000}) + " \r\n" * 3000], ids=len
+)
+def test_append(text, piece, encoding):
+    data = text.encode(encoding)
+    body = [data[at : at + piece] for at in range(0, len(data), piece)]
     assert json.loads(b"".join(append(body, "id", "ours"))) == json.loads(text) | {"id": "ours"}
-    assert b"".join(body) == text.encode()
+    assert b"".join(body) == data
 
 
-@pytest.mark.parametrize("body", [[], [b"[]"], [b'{"a":1'], ["{}".encode("utf-16-be")]])
+@pytest.mark.parametrize("body", [[], [b"[]"], [b'{"a":1'], ["[]".encode("utf-16-be")]])
 def test_append_takes_only_an_object(body):
     with pytest.raises(ValueError, match="not a JSON object"):
         append(body, "id", "ours")

@@ -66,6 +66,17 @@ async def test_another_tenant_can_neither_read_nor_overwrite_it(tenants):
         assert json.loads(theirs.data)["id"] != mine
 
 
+@pytest.mark.parametrize(
+    "body", [b'{"input": "hi"}' + b" \n" * 5000, '{"input": "hi"}'.encode("utf-16")], ids=["blanks", "utf-16"]
+)
+async def test_any_json_that_an_engine_reads_gets_our_id(body):
+    async with rig([await storing()]) as r:
+        assert (
+            json.loads((await r.post(body, RESPONSES)).data)["id"]
+            == json.loads(r.seen[-1].body)["request_id"]
+        )
+
+
 async def test_without_a_store_the_body_is_not_edited():
     async with rig() as r:
         r.script(status(400))
