@@ -71,8 +71,9 @@ class Catalog:
         for model in self.dispatchers.keys() - models.keys():
             self.dispatchers.pop(model).poke()
             self.tokenizer_problems.pop(model, None)
-            if model in self._loading:
-                self._loading.pop(model).task.cancel()
+            if loading := self._loading.pop(model, None):
+                loading.task.cancel()
+                loading.tried.set()
         for model, kind in models.items():
             names = tuple(name for name, found in self._by_name.items() if found.model == model)
             self._want_tokenizer(kind, names)
@@ -101,11 +102,12 @@ class Catalog:
             if loading.source == source and set(names) <= set(loading.names):
                 return
             loading.task.cancel()
-        tried = asyncio.Event()
+        # Those who wait for a load that we have cut short now wait for this one.
+        tried = loading.tried if loading and not loading.tried.is_set() else asyncio.Event()
         if self._first_tried is None:
             self._first_tried, self._first_due = tried, monotonic() + WARM_UP_SECS
         task = self._tasks.start(self._load(kind, names, source, tried))
-        task.add_done_callback(lambda _: tried.set())  # also if its model leaves meanwhile
+        task.add_done_callback(lambda _: None if task.cancelled() else tried.set())
         self._loading[model] = _Loading(source, names, task, tried)
 
     async def _load(self, kind: Served, names: tuple[str, ...], source: str, tried: asyncio.Event) -> None:

@@ -157,6 +157,25 @@ async def test_nobody_waits_for_the_tokenizer_of_a_model_that_has_left():
     await asyncio.wait_for(waiting, 30)
 
 
+async def test_a_load_that_starts_again_for_more_names_is_still_awaited():
+    loaded = asyncio.Event()
+
+    async def load(*_):
+        await loaded.wait()
+
+    catalog = Catalog("random", Tuning(), SimpleNamespace(load=load, keep_only=lambda _: None), [])
+    catalog.update([Served(("m",), root="org/m")])
+    waiting = asyncio.create_task(catalog.tokenizers_tried())
+    await asyncio.sleep(0)
+    catalog.update([Served(("m",), frozenset({"adapter"}), root="org/m")])
+    await asyncio.sleep(0.01)
+    assert catalog.awaits_first_tokenizer
+    assert not waiting.done()
+    loaded.set()
+    await asyncio.wait_for(waiting, 30)
+    assert not catalog.awaits_first_tokenizer
+
+
 async def test_a_router_is_not_ready_until_a_late_replicas_tokenizer_has_been_tried():
     replica, gate = await serving({"id": "m"}), asyncio.Event()
     replica.health = 503
