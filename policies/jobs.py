@@ -92,7 +92,7 @@ class Booking(Struct, eq=False):
     def sliced_tokens(self) -> int:
         """Those of its hit that were computed for it, in slices."""
         first = self.job.slicing and self.job.slicing.first
-        return max(0, self.match.cached - first.match.cached) if first else 0
+        return max(0, self.match.cached - first.match.cached) if first and first.target is self.target else 0
 
     def count_slices_as_misses(self) -> None:
         """For the books, once the pool has no more use for it."""

@@ -49,7 +49,7 @@ def test_slices_cover_the_prompt_once_on_one_target_and_none_takes_long():
     assert all(booking.job.whole is request for booking in slices)
     assert sum(booking.new_tokens - BEYOND for booking in slices) + last.new_tokens == LONG
     assert max(booking.work for booking in (*slices, last)) < 0.6 * pool.status(0)["ttft_target_secs"]
-    assert request.slicing.first is slices[0]
+    assert last.sliced_tokens == last.match.cached > 0
     finish(pool, last, last.due)
     assert_empty(pool)
 
@@ -83,8 +83,10 @@ def test_after_a_failed_slice_the_request_goes_whole_and_may_go_elsewhere():
     pool.release(first, Outcome.FAILED, 0.0)
     request.slicing.limit = 0
     pool.book(job(("other", 50_000)), first.target, 0.0)
+    (other,) = set(pool.targets) - {first.target}
+    pool.book(job(("long", 800)), other, 0.0)
     booking = send(pool, request)
-    assert (booking.job, booking.target is first.target) == (request, False)
+    assert (booking.job, booking.target, booking.sliced_tokens) == (request, other, 0)
 
 
 def test_the_rest_is_sent_by_the_deadline():
