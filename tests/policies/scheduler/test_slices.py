@@ -84,9 +84,10 @@ def test_after_a_failed_slice_the_request_goes_whole_and_may_go_elsewhere():
     request.slicing.limit = 0
     pool.book(job(("other", 50_000)), first.target, 0.0)
     (other,) = set(pool.targets) - {first.target}
-    pool.book(job(("long", 800)), other, 0.0)
+    finish(pool, pool.book(job(("long", 800)), other, 0.0), 0.0, tokens=1)
     booking = send(pool, request)
     assert (booking.job, booking.target, booking.sliced_tokens) == (request, other, 0)
+    assert booking.match.cached == 800
 
 
 def test_the_rest_is_sent_by_the_deadline():
