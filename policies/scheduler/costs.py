@@ -7,6 +7,7 @@ from policies.fleet import Fleet
 from policies.index.view import Match
 from policies.learning.replies import Replies
 from policies.scheduler import slices
+from policies.scheduler.fairness import Fairness
 from policies.scheduler.goals import Goals
 from policies.scheduler.memory import shortfall, size_of, wait_for_room
 from policies.scheduler.protection import Protection
@@ -41,7 +42,10 @@ MAX_SESSIONS = 100_000
 
 
 class Costs:
-    def __init__(self, fleet: Fleet, goals: Goals, replies: Replies, protection: Protection) -> None:
+    def __init__(
+        self, fleet: Fleet, goals: Goals, replies: Replies, protection: Protection, fairness: Fairness
+    ) -> None:
+        self._fairness = fairness
         self._tuning, self._speeds = fleet.tuning, fleet.speeds
         self._goals, self._replies, self._protection = goals, replies, protection
         self._sessions: OrderedDict[int, str] = OrderedDict()
@@ -86,6 +90,8 @@ class Costs:
             COPY * (1 + goals.pressure) + QUEUED * self.queued * ticket.continues,
             LOYALTY * goals.ttft,
         )
+        if self._fairness.is_overrun(warmest.target, ticket.job.tenant):
+            dearness = loyalty = 0.0
         for offer in ticket.offers:
             target = offer.target
             if offer.match.cached == deepest:

@@ -31,7 +31,7 @@ class Desk:
         self.fairness = Fairness(fleet)
         self.protection = Protection(fleet, self.goals, self.reuse)
         self.risk = Risk(fleet, self.goals, self.replies)
-        self.costs = Costs(fleet, self.goals, self.replies, self.protection)
+        self.costs = Costs(fleet, self.goals, self.replies, self.protection, self.fairness)
         self.planner = Planner(fleet, self.goals, self.replies, self.protection, self.risk)
 
     def candidates(self, job: Job) -> list[Target]:

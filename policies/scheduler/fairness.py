@@ -11,6 +11,8 @@ from policies.fleet import Fleet
 from policies.target import Target
 
 MEMORY_SECS = 20.0
+ONSET_SECS, MOST_IN_ONSET = 4.0, 1.0
+"""A shorter memory sees a flood begin. It caps each request's seconds: a few long prompts are no flood."""
 REVIEW_SECS = 0.5
 FULL = 0.8
 """Engine seconds asked for, per target and second, from which shares matter."""
@@ -24,6 +26,7 @@ class Fairness:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._asked: dict[str, float] = {}
+        self._onset: dict[str, float] = {}
         self._served: dict[str, float] = {}
         self._reviewed_at = -inf
         self.flooding: set[str] = set()
@@ -34,6 +37,7 @@ class Fairness:
         asked = self._asked
         if tenant in asked or len(asked) < MAX_TENANTS:
             asked[tenant] = asked.get(tenant, 0.0) + seconds
+            self._onset[tenant] = self._onset.get(tenant, 0.0) + min(seconds, MOST_IN_ONSET)
         if now > self._reviewed_at + REVIEW_SECS:
             self._review(now)
 
@@ -44,12 +48,19 @@ class Fairness:
     def served(self, tenant: str) -> float:
         return self._served.get(tenant, 0.0)
 
+    def is_overrun(self, target: Target, tenant: str) -> bool:
+        """Whether the target is left to another's flood, which will soon evict what the tenant has there."""
+        return bool(self.kept) and target not in self.kept and tenant not in self.flooding
+
     def _review(self, now: float) -> None:
         fade = exp((self._reviewed_at - now) / MEMORY_SECS) if self._reviewed_at > -inf else 1.0
         self._reviewed_at = now
         asked = self._asked = {t: s * fade for t, s in self._asked.items() if s * fade > FORGOTTEN}
+        quick_fade = fade ** (MEMORY_SECS / ONSET_SECS)
+        onset = self._onset = {tenant: self._onset[tenant] * quick_fade for tenant in asked}
         targets = [target for target in self._fleet.targets if target.available]
         self.flooding = _above_share(asked, FULL * len(targets) * MEMORY_SECS)
+        self.flooding |= _above_share(onset, len(targets) * ONSET_SECS)
         if len(self.flooding) == len(asked) == 1:
             self.flooding = set()
         self._served = {tenant: self.served(tenant) * fade for tenant in self.flooding}

@@ -137,3 +137,13 @@ def test_a_held_job_is_refused_once_no_target_is_left():
     hold(pool, job(("a", 3000)))
     pool.remove(pool.targets[0])
     assert [refusal.reason for refusal in pool.poll(1.0)] == [Reason.NO_TARGET]
+
+
+@pytest.mark.parametrize(("requests", "tokens", "floods"), [(80, 4000, 1), (2, 100_000, 0)])
+def test_a_flood_is_seen_within_seconds_and_a_few_long_prompts_are_none(requests, tokens, floods):
+    pool = taught(make_pool())
+    send(pool, job(("modest", 2000), tenant="modest"))
+    for number in range(requests):
+        now = 4 * (number + 1) / requests
+        pool.submit(job((number, tokens), now=now, tenant="eager"), now)
+    assert pool.status(4.0)["flooding_tenants"] == floods
