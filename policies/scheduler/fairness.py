@@ -34,12 +34,12 @@ class Fairness:
         """Targets that flooding tenants stay off."""
 
     def asked(self, tenant: str, seconds: float, now: float) -> None:
+        if now > self._reviewed_at + REVIEW_SECS:  # first, or this request would fade with the older ones
+            self._review(now)
         asked = self._asked
         if tenant in asked or len(asked) < MAX_TENANTS:
             asked[tenant] = asked.get(tenant, 0.0) + seconds
             self._onset[tenant] = self._onset.get(tenant, 0.0) + min(seconds, MOST_IN_ONSET)
-        if now > self._reviewed_at + REVIEW_SECS:
-            self._review(now)
 
     def sent(self, tenant: str, seconds: float) -> None:
         if tenant in self._served:
