@@ -17,8 +17,6 @@ TOO_LONG = "over_context"
 _TOO_LONG_WORDS = re.compile(rb"context.(length|size|window)|maximum model length|max_model_len")
 OUT_OF_SOCKETS = "client_out_of_sockets"
 _LONGEST_REPLY = 128 << 20
-_SLICED = "x-kvroute-sliced-tokens"
-"""What the router had computed just ahead of a request is no hit."""
 _LONGEST_RETRY_SECS = 60.0
 _KEEP_ALIVE_SECS = 2
 """Well under the 5 s after which vLLM closes an idle connection."""
@@ -60,8 +58,6 @@ async def send(
                 result.held = float(response.headers.get("x-kvroute-held-ms", 0)) / 1000
             if response.status == 200:
                 _count(await _read(response, result, now), result)
-                if result.cached_tokens and (sliced := response.headers.get(_SLICED, "")).isdecimal():
-                    result.cached_tokens = max(0, result.cached_tokens - int(sliced))
             else:
                 result.error = REFUSED if response.status == 429 else f"http_{response.status}"
                 with suppress(ValueError):

@@ -185,9 +185,11 @@ class Exchange:
             self.body = self.call.body = []
 
     def reply_lines(self, attempt: Attempt, headers: Headers) -> bytes:
-        ours = self.request_id, attempt.engine.name_line, attempt.booking.match.cached, self.held * 1000
+        booking = attempt.booking
+        sliced = booking.sliced_tokens if booking.job.slicing else 0
+        ours = self.request_id, attempt.engine.name_line, booking.match.cached - sliced, self.held * 1000
         lines = self.proxy.headers.for_client(headers, self.request.headers) + _OUR_LINES % ours
-        if attempt.booking.job.slicing and (sliced := attempt.booking.sliced_tokens):
+        if sliced:
             lines += b"x-kvroute-sliced-tokens: %d\r\n" % sliced
         return lines
 

@@ -13,6 +13,7 @@ from router.apis.base import CUT, Signal, Usage
 from router.fleet.engine import Engine
 from router.http.messages import Headers, Reply, is_framed
 from router.http.upstream import Connection
+from router.proxy import slices
 from router.proxy.events import EventSplitter
 from router.proxy.faults import Fault
 
@@ -161,6 +162,8 @@ class Attempt:
             return False
         if usage:
             self.usage = usage.after(self.usage) if self.usage else usage
+            if self.booking.job.slicing:
+                event = slices.recount(event, usage, self.booking)
         if signal is Signal.QUIET:
             self._pass(event, commit=monotonic() - self.booking.sent > MAX_WITHHELD_SECS)
             return True
@@ -185,6 +188,8 @@ class Attempt:
                 return Fault[signal.name]
             if not is_framed(self._headers) and body[:1] == b"{" and not body.rstrip().endswith(b"}"):
                 return Fault.BROKEN
+            if self.booking.job.slicing and self.usage:
+                body = slices.recount(body, self.usage, self.booking)
         self.reply = Reply(status, body, self._exchange.reply_lines(self, self._headers))
         if status in (429, 503):
             return Fault.BUSY

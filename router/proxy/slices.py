@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, cast
 
 from policies.jobs import Booking, Job, Outcome, Slicing
 from policies.keys import TOKEN_BYTES, TokenPrompt
+from router.apis.base import Usage
+from router.apis.recount import as_computed
 from router.fleet.engine import Engine
 from router.prompts.call import Call
 from router.proxy import ahead
@@ -39,3 +41,10 @@ def as_asked(booking: Booking) -> Booking:
     asked = copy(booking)
     asked.count_slices_as_misses()
     return asked
+
+
+def recount(reply: bytes, usage: Usage, booking: Booking) -> bytes:
+    """The engine took the slices for a hit, and whoever bills by the usage must not."""
+    sliced = booking.sliced_tokens
+    surplus = (usage.cached_tokens or 0) - (booking.match.cached - sliced)
+    return as_computed(reply, surplus) if sliced and surplus > 0 else reply

@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from tests.support.chats import client_for
+from tests.support.emulated import data_of
 from tests.support.fleet import deployment
 from tests.support.routers import run_router
 from tests.support.vllm import MODEL
@@ -26,9 +27,13 @@ def cached(reply):
     return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
+def metric_of(url, name):
+    lines = httpx.get(f"{url}/metrics", timeout=30, trust_env=False).text.splitlines()
+    return sum(float(line.split()[-1]) for line in lines if name in line and not line.startswith("#"))
+
+
 def metric(router, name):
-    lines = httpx.get(f"{router.admin_url}/metrics", timeout=30, trust_env=False).text.splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith("kvroute_") and name in line)
+    return metric_of(router.admin_url, name)
 
 
 def press(router, tokens):
@@ -53,6 +58,7 @@ def test_vllm_finds_the_slices_and_gives_the_same_reply(vllm_pair):
     with run_router("--worker-urls", replica.url, *replica.event_flags) as router:
         press(router, 1200)
         hits_before = metric(router, "kvroute_cached_tokens_total")
+        engine_hits = metric_of(replica.url, "vllm:prefix_cache_hits_total")
         text = " ".join(f"Item {number} weighs {number % 7} kg." for number in ids(110))
         asked = {"model": MODEL, "messages": [{"role": "user", "content": text}], "temperature": 0}
         with client_for(router.url) as client:
@@ -62,7 +68,10 @@ def test_vllm_finds_the_slices_and_gives_the_same_reply(vllm_pair):
         with client_for(replica.url) as client:
             direct = client.chat.completions.create(**asked, max_tokens=2, extra_body={"cache_salt": "other"})
         usage, sliced = raw.parse().usage, int(raw.headers["x-kvroute-sliced-tokens"])
-        assert usage.prompt_tokens / 2 < sliced == usage.prompt_tokens_details.cached_tokens
+        assert metric_of(replica.url, "vllm:prefix_cache_hits_total") - engine_hits >= sliced
+        assert sliced > usage.prompt_tokens / 2
+        assert usage.prompt_tokens_details.cached_tokens == 0
+        assert raw.headers["x-kvroute-expected-cached-tokens"] == "0"
         assert raw.parse().choices[0].message.content == direct.choices[0].message.content
         assert metric(router, "kvroute_cached_tokens_total") == hits_before
         assert metric(router, "sliced_tokens_total") >= sliced
@@ -77,8 +86,11 @@ async def test_slices_keep_their_salt_and_neither_a_failure_nor_a_client_that_le
         await asyncio.to_thread(press, router, 20_000)
 
         prompt = ids(14_000)
-        reply = await asyncio.to_thread(complete, router.url, prompt, cache_salt="ours")
-        assert cached(reply) == int(reply.headers["x-kvroute-sliced-tokens"]) > 5000
+        await asyncio.to_thread(complete, router.url, prompt[:801], cache_salt="ours")
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        reply = await asyncio.to_thread(complete, router.url, prompt, cache_salt="ours", **streaming)
+        assert int(reply.headers["x-kvroute-sliced-tokens"]) > 5000
+        assert data_of(reply.text)[-2]["usage"]["prompt_tokens_details"]["cached_tokens"] == 800
         assert cached(await asyncio.to_thread(complete, replica.url, prompt)) == 0
 
         scored = await asyncio.to_thread(complete, router.url, ids(20_000), prompt_logprobs=0)
