@@ -61,12 +61,13 @@ def main(argv: list[str], prog: str) -> int:
             block_size=block_size,
         )
         simulation = Simulation(traffic.at(), scenario)
+        results = simulation.results
         try:
             simulation.run()
         except KeyboardInterrupt:
             interrupted = policy
-        ended = Results(each for each in simulation.results if each.ended is not None or not interrupted)
-        summaries[policy] = summarize(ended, targets, options.warmup)
+            results = Results(each for each in results if each.ended is not None)
+        summaries[policy] = summarize(results, targets, options.warmup)
         if interrupted:
             break
 

@@ -79,8 +79,8 @@ class Ledger:
     def count(self, booking: Booking, reported_length: int | None, look: Look | None) -> None:
         """A request has been served. The replica's own figures stand where it gave them."""
         job, match = booking.job, booking.match
-        gpu, host, disk, pending, _, _ = match
-        length, expected = job.prompt.length, gpu + host + disk + pending
+        gpu, host, disk, _, _, expected = match
+        length = job.prompt.length
         total = reported_length or length + job.extra_tokens
         served, scale = booking.cached_tokens, 1.0
         token_secs = booking.work / ((length - expected + job.extra_tokens) or 1)

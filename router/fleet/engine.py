@@ -4,7 +4,7 @@ from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from policies.jobs import Booking, Outcome
+from policies.jobs import SERVED, Booking, Outcome
 from policies.target import Target
 from router.apis.base import Usage
 from router.fleet.health import Breaker, Standing, Watchdog
@@ -57,7 +57,7 @@ class Engine(Target):
     def settle(self, booking: Booking, outcome: Outcome, usage: Usage | None) -> None:
         """Release a booking, with what the replica said of it."""
         self.ended_output += booking.output_tokens
-        if outcome is Outcome.SERVED and booking.job.prompt.length:
+        if outcome is SERVED and booking.job.prompt.length:
             self.ended_output += 1
             self.longest_prefill = max(self.longest_prefill, booking.new_tokens)
         if usage:
@@ -68,7 +68,7 @@ class Engine(Target):
         self.dispatcher.release(booking, outcome)
         if booking.job.slicing:
             booking.count_slices_as_misses()
-        if outcome is Outcome.SERVED or booking.first_output is not None:
+        if outcome is SERVED or booking.first_output is not None:
             self.tally.add(booking, usage.prompt_tokens if usage else None)
 
     def take_pulse(self, event_batches: int, now: float) -> None:
