@@ -58,9 +58,8 @@ def _draw(chances: torch.Tensor, sequence: Sequence) -> int:
         chances[chances < ranked[min(needed, len(ranked) - 1)]] = 0
     # Seeding by position leaves no state to lose when a request is preempted.
     seed = None if params.seed is None else (params.seed % 2**64, len(sequence.tokens))
-    totals = chances.double().cumsum(0)
-    point = np.random.default_rng(seed).random() * totals[-1]
-    return min(int(torch.searchsorted(totals, point, right=True)), len(totals) - 1)
+    # Each token races on its own. One draw over the running sum would move with the batch's rounding errors.
+    return int((chances.numpy() / np.random.default_rng(seed).standard_exponential(len(chances))).argmax())
 
 
 def logprobs(

@@ -63,3 +63,17 @@ def test_each_setting_shapes_the_draw(settings, weights):
     found = shares(**settings)
     assert found == pytest.approx([weight / sum(weights) for weight in weights], abs=0.04)
     assert [share == 0 for share in found] == [weight == 0 for weight in weights]
+
+
+def test_a_seeded_draw_survives_the_rounding_errors_of_another_batch():
+    import torch
+
+    from replica.cpu.sampling import choose
+    from replica.cpu.sequence import Sequence
+
+    rng = np.random.default_rng(0)
+    logits = torch.from_numpy(rng.normal(size=50_000)).float()
+    rounded = logits + torch.linspace(0, 1e-4, len(logits))
+    for seed in range(20):
+        sequence = Sequence([3], 1, [], SimpleNamespace(**NEUTRAL, seed=seed))
+        assert choose(logits, sequence) == choose(rounded, sequence)
