@@ -1,4 +1,12 @@
-{{- range $name, $pool := include "kvroute.pools" . | fromYaml }}
+{{- $pools := include "kvroute.pools" . | fromYaml }}
+{{- if $pools }}
+apiVersion: v1
+kind: ConfigMap
+metadata: {{ include "kvroute.metadata" (list . "vllm-lock" "replica") | nindent 2 }}
+data:
+  kvroute_lock.py: {{ .Files.Get "files/kvroute_lock.py" | quote }}
+{{- end }}
+{{- range $name, $pool := $pools }}
 {{- $selector := include "kvroute.poolSelector" (list $ $name) }}
 {{- $memory := include "kvroute.memory" $pool | fromYaml }}
 ---
@@ -48,12 +56,21 @@ spec:
         - name: vllm
           {{- /* vLLM compiles kernels into several places, so its root stays writable. */}}
           {{- include "kvroute.container" (list $ $pool.image false) | nindent 10 }}
-          {{- if $memory.offloaded }}
-          # /dev/shm outlives a crashed container, and a cache left there would leave no room for the next.
-          command: [sh, -c, 'rm -f /dev/shm/vllm_offload_*; exec vllm serve "$@"', vllm]
-          {{- else }}
-          command: [vllm, serve]
-          {{- end }}
+          command:
+            - sh
+            - -c
+            - |
+              {{- if $memory.offloaded }}
+              # /dev/shm outlives a crashed container, and a cache left there would leave no room for the next.
+              rm -f /dev/shm/vllm_offload_*
+              {{- end }}
+              # vLLM's key leaves /invocations open. Only its Python server takes a middleware.
+              if [ -n "$VLLM_API_KEY" ] && [ "${VLLM_USE_RUST_FRONTEND:-0}" = 0 ]; then
+                export PYTHONPATH="${PYTHONPATH:+$PYTHONPATH:}/middleware"
+                set -- "$@" --middleware=kvroute_lock.Lock
+              fi
+              exec vllm serve "$@"
+            - vllm
           args: {{ include "kvroute.vllmArgs" (list $ $pool) | nindent 12 }}
           {{- $env := dict "VLLM_API_KEY" (include "kvroute.fromSecret" (list $ "replica-key") | fromYaml) }}
           {{- $_ := merge $env (dict "VLLM_NO_USAGE_STATS" "1" "DO_NOT_TRACK" "1" "VLLM_HOST_IP" "127.0.0.1") }}
@@ -108,6 +125,7 @@ spec:
             - {name: shared-memory, mountPath: /dev/shm}
             - {name: cache, mountPath: /cache}
             - {name: home, mountPath: /home/vllm}
+            - {name: middleware, mountPath: /middleware, readOnly: true}
             {{- with $pool.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         # Events carry prompts, so their sockets are files that only this pod has.
@@ -119,5 +137,7 @@ spec:
           {{- $pool.cacheVolume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
         - name: home
           emptyDir: {}
+        - name: middleware
+          configMap: {name: {{ include "kvroute.fullname" $ }}-vllm-lock}
         {{- with $pool.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}
 {{- end }}

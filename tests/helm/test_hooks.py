@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support.emulated import one_replica
-from tests.support.kube import CHART, render
+from tests.support.kube import CHART, ROOT, render
 
 pytestmark = pytest.mark.integration
 
@@ -42,16 +42,42 @@ async def test_a_request_that_never_ends_is_waited_for_only_until_the_deadline()
             assert replica.in_flight == 1
 
 
-def test_a_restarted_container_frees_the_last_ones_offloaded_cache(tmp_path):
+def start_vllm(folder, **env):
+    """Runs its container's command. Gives the PYTHONPATH that vLLM gets, and the arguments added to ours."""
     (container,) = render()["Deployment/demo-kvroute-vllm"]["spec"]["template"]["spec"]["containers"]
-    (tmp_path / "vllm").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
-    (tmp_path / "vllm").chmod(0o755)
+    (folder / "vllm").write_text('#!/bin/sh\nprintf "%s\\n" "$PYTHONPATH" "$@"\n')
+    (folder / "vllm").chmod(0o755)
+    command = [word.replace("/dev/shm", str(folder)) for word in container["command"]]
+    env["PATH"] = os.pathsep.join([str(folder), *os.get_exec_path()])
+    path, *given = subprocess.check_output([*command, *container["args"]], env=env, text=True).splitlines()
+    ours = ["serve", *container["args"]]
+    assert given[: len(ours)] == ours
+    return path, given[len(ours) :]
+
+
+def test_a_restarted_container_frees_the_last_ones_offloaded_cache(tmp_path):
     (tmp_path / "vllm_offload_old.mmap").touch()
-    command = [word.replace("/dev/shm", str(tmp_path)) for word in container["command"]]
-    env = {"PATH": os.pathsep.join([str(tmp_path), *os.get_exec_path()])}
-    given = subprocess.check_output([*command, *container["args"]], env=env, text=True)
-    assert given.splitlines() == ["serve", *container["args"]]
+    start_vllm(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["vllm"]
+
+
+@pytest.mark.parametrize(
+    ("env", "path"),
+    [
+        ({}, "/middleware"),
+        ({"PYTHONPATH": "/the/images own"}, "/the/images own:/middleware"),
+        ({"VLLM_USE_RUST_FRONTEND": "1"}, ""),
+        ({"VLLM_API_KEY": ""}, ""),
+    ],
+)
+def test_vllm_gets_the_lock_if_it_has_a_key_and_can_take_one(tmp_path, env, path):
+    added = ["--middleware=kvroute_lock.Lock"] if path else []
+    assert start_vllm(tmp_path, **{"VLLM_API_KEY": "k"} | env) == (path, added)
+
+
+def test_the_charts_lock_is_the_launchers():
+    original = (ROOT / "replica/launch/middleware/kvroute_lock.py").read_text()
+    assert render()["ConfigMap/demo-kvroute-vllm-lock"]["data"] == {"kvroute_lock.py": original}
 
 
 async def test_a_hung_or_dead_engine_fails_its_liveness_probe():

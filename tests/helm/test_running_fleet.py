@@ -193,6 +193,9 @@ def test_every_door_has_its_key(fleet):
     ]:
         with fleet.client("wrong", url) as client:
             assert client.get(path).status_code == status, path
+    for key, status in ((fleet.keys["replica-key"], 200), ("wrong", 401)):  # vLLM itself leaves it open
+        with fleet.client(key, replica.url("http")) as client:
+            assert client.post("/invocations", json=completion(MODEL, words=1)).status_code == status
     redis = Redis(fleet.kubelet.service("demo-kvroute-redis"), fleet.values["redis"]["port"], retry=None)
     with redis, pytest.raises(AuthenticationError):
         redis.ping()

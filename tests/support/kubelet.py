@@ -208,6 +208,9 @@ class Pod:
         if "secret" in volume:
             for key, value in self._space.get(f"secrets/{volume['secret']['secretName']}")["data"].items():
                 (place / key).write_bytes(b64decode(value))
+        if "configMap" in volume:
+            for key, text in self._space.get(f"configmaps/{volume['configMap']['name']}")["data"].items():
+                (place / key).write_text(text)
 
     def _value(self, variable, env, mounts):
         match variable.get("valueFrom"):
