@@ -1,5 +1,7 @@
 """Fixtures for every test. Helpers that are not fixtures are in tests/support."""
 
+import gc
+import logging
 import os
 from pathlib import Path
 
@@ -16,6 +18,25 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = "vllm_pair" if "vllm_pair" in item.fixturenames else item.nodeid.partition("::")[0]
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """With vLLM imported, a full collection stops a router in this process for longer than its timeouts."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def same_logging():
+    """A command that runs in this process sets up its logs, which would reach whichever test came next."""
+    handlers = list(logging.root.handlers)
+    yield
+    for package in ("replica", "router", "loadgen"):
+        logging.getLogger(package).setLevel(logging.NOTSET)
+    for handler in logging.root.handlers[:]:
+        if type(handler) is logging.StreamHandler and handler not in handlers:
+            logging.root.removeHandler(handler)
 
 
 @pytest.fixture
@@ -51,5 +72,6 @@ def vllm_pair():
     if running := running_replicas():
         yield running
     else:
-        with run_vllm(*TOOL_FLAGS, count=2) as started:
+        # In bfloat16 even a greedy reply may change with its batch, or with where its prompt was cut.
+        with run_vllm(*TOOL_FLAGS, "--dtype", "float32", count=2) as started:
             yield started

@@ -10,14 +10,22 @@ import zmq.asyncio
 
 from loadgen.emulator.fleet import Emulator
 from loadgen.emulator.options import EmulatorOptions
+from tests.support.ports import free_port
 from tests.support.waiting import eventually_async
+
+
+def restartable(**options):
+    """An emulator whose ports nobody else can take while a replica is down."""
+    replicas, ranks = options["replicas"], options.get("data_parallel_size", 1)
+    ports = {"port": free_port(replicas), "event_port": free_port(2 * replicas * ranks)}
+    return Emulator(EmulatorOptions(**ports | options))
 
 
 @asynccontextmanager
 async def one_replica(**options):
     """A replica and a client for it: dense and instant, unless the options say otherwise."""
     options = {"replicas": 1, "profile": "dense-8b", "instant": True} | options
-    async with Emulator(EmulatorOptions(**options)) as emulator:
+    async with restartable(**options) as emulator:
         replica = emulator.replicas[0]
         async with aiohttp.ClientSession(replica.url, timeout=aiohttp.ClientTimeout(60)) as client:
             yield replica, client

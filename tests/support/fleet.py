@@ -12,8 +12,7 @@ from dataclasses import dataclass
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from loadgen.emulator.fleet import Emulator
-from loadgen.emulator.options import EmulatorOptions
+from tests.support.emulated import restartable
 from tests.support.processes import Process
 from tests.support.redis_server import RedisServer
 from tests.support.routers import Router
@@ -52,6 +51,16 @@ class Deployment:
     async def ready(self, router):
         async def says_so():
             return (await self.get(router.url + "/readiness"))[0] == 200
+
+        await self.until(says_so)
+
+    async def published(self, router):
+        """Until then a publisher may still be starting, and the router may yet change its feed."""
+
+        async def says_so():
+            workers = json.loads((await self.get(router.admin_url + "/workers"))[1])["workers"]
+            feeds = [target["events"]["kind"] for worker in workers for target in worker["targets"]]
+            return feeds == ["redis"] * len(self.replicas)
 
         await self.until(says_so)
 
@@ -134,8 +143,8 @@ class Deployment:
 @asynccontextmanager
 async def deployment(replicas, *flags, gpu_blocks=2000):
     async with AsyncExitStack() as stack:
-        options = EmulatorOptions(replicas=replicas, profile="dense-8b", gpu_blocks=gpu_blocks)
-        emulator = await stack.enter_async_context(Emulator(options))
+        emulator = restartable(replicas=replicas, profile="dense-8b", gpu_blocks=gpu_blocks)
+        await stack.enter_async_context(emulator)
         redis = stack.enter_context(RedisServer())
         publish = [sys.executable, "-m", "replica", "publish", "--redis-url", redis.url, "--worker-url"]
         publishers = [stack.enter_context(Process([*publish, url])) for url in emulator.urls]
@@ -147,4 +156,5 @@ async def deployment(replicas, *flags, gpu_blocks=2000):
         deployed = Deployment(emulator, redis, routers, publishers, http)
         for router in routers:
             await deployed.ready(router)
+            await deployed.published(router)
         yield deployed

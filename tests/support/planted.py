@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 from loadgen.emulator.fleet import Emulator
 from loadgen.emulator.options import EmulatorOptions
+from tests.support.ports import free_port
 from tests.support.prompts import AGENT, saved_tokenizer
 from tests.support.scripted import rig
 
@@ -22,6 +23,7 @@ def write_tokenizer(folder, kind="bytes", template=AGENT):
 async def emulated(*changes, **common):
     """A replica for each of `changes`, which it lays over the common options."""
     common = {"model": "m", "profile": "dense-8b", "instant": True, "replicas": 1} | common
+    common["port"] = free_port(len(changes))
     async with Emulator(EmulatorOptions(**common | changes[0])) as emulator:
         for change in changes[1:]:
             emulator.options = options = EmulatorOptions(**common | change)

@@ -11,6 +11,7 @@ import aiohttp
 from replica.command.options import parse
 from router.app import Router
 from router.settings import Settings
+from tests.support.ports import free_port
 
 CHAT = "/v1/chat/completions"
 DONE = b"data: [DONE]\n\n"
@@ -98,7 +99,7 @@ class ScriptedReplica:
         self.health = 200
         self.frozen = False
         self.requests = []
-        self.port = 0
+        self.port = free_port()
         self._handlers = set()
 
     @property
@@ -107,7 +108,6 @@ class ScriptedReplica:
 
     async def start(self, tls=None):
         self._server = await asyncio.start_server(self._serve, "127.0.0.1", self.port, ssl=tls, backlog=1024)
-        self.port = self._server.sockets[0].getsockname()[1]
         return self
 
     def kill(self):

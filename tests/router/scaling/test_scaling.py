@@ -9,11 +9,10 @@ import aiohttp
 import httpx
 import pytest
 
-from loadgen.emulator.fleet import Emulator
-from loadgen.emulator.options import EmulatorOptions
 from replica.command.options import parse
 from router.app import Router
 from router.settings import Settings
+from tests.support.emulated import restartable
 from tests.support.routers import run_router
 from tests.support.vllm import MODEL
 from tests.support.waiting import eventually, eventually_async
@@ -31,7 +30,7 @@ def is_warm_up(received):
 async def fleet(*flags, **options):
     """Two replicas, and a router that knows of the first."""
     options = {"replicas": 2, "profile": "dense-8b", "instant": True, "keep_requests": 200} | options
-    async with Emulator(EmulatorOptions(**options)) as emulator:
+    async with restartable(**options) as emulator:
         router = Router(
             parse(Settings, ["--worker-urls", emulator.urls[0], "--tokenizer", "none", *flags], "test")
         )
