@@ -25,6 +25,7 @@ TICK_SECS = 0.25
 MODELS_SECS = 5.0
 BUSY_PROBE_SECS = 1.0
 LEAST_PROBE_GAP_SECS = 0.1
+STOOD_STILL_SECS = 1.0
 
 
 class Monitor:
@@ -168,7 +169,7 @@ class Monitor:
             before = monotonic()
             await asyncio.sleep(TICK_SECS)
             now = monotonic()
-            if (lost := now - before - TICK_SECS) > 1:  # we stood still ourselves, which is not its fault
+            if (lost := now - before - TICK_SECS) > STOOD_STILL_SECS:  # our own pause is not its fault
                 replica.excuse(lost)
             replica.upstream.expire()
             for engine in replica.engines:

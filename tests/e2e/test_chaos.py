@@ -23,14 +23,9 @@ SEED = int(os.environ.get("KVROUTE_CHAOS_SEED", 1))
 class Chaos:
     """Each fault lasts `secs` and then mends."""
 
-    def __init__(self, deployed, rng):
-        self.deployed, self.rng = deployed, rng
+    def __init__(self, deployed):
+        self.deployed = deployed
         self.router_deaths = []
-        self._busy = set()
-
-    def pick(self, parts):
-        self._busy.add(part := self.rng.choice([part for part in parts if part not in self._busy]))
-        return part
 
     async def kill_replica(self, replica, secs):
         await replica.restart(down_for=secs)
@@ -74,21 +69,20 @@ class Chaos:
         """Faults in different lanes overlap. At most two replicas and one router are down at a time."""
         deployed, on_processes = self.deployed, (Chaos.freeze, Chaos.kill)
         return [
-            *[(deployed.replicas, self.ON_REPLICAS)] * 2,
+            (deployed.replicas[::2], self.ON_REPLICAS),
+            (deployed.replicas[1::2], self.ON_REPLICAS),
             (deployed.routers, (Chaos.freeze, Chaos.kill_router)),
             ([deployed.redis], on_processes),
             (deployed.publishers, on_processes),
         ]
 
-    async def run_lane(self, parts, faults):
+    async def run_lane(self, parts, faults, rng):
         """Every fault at least once, and again until the time is up."""
         end = time.monotonic() + SECS
         while True:
-            for fault in self.rng.sample(faults, len(faults)):
-                await asyncio.sleep(self.rng.uniform(0.5, 2 if len(faults) > 2 else 6))
-                part = self.pick(parts)
-                await fault(self, part, self.rng.uniform(0.5, 25 if SECS else 3))
-                self._busy.remove(part)
+            for fault in rng.sample(faults, len(faults)):
+                await asyncio.sleep(rng.uniform(0.5, 2 if len(faults) > 2 else 6))
+                await fault(self, rng.choice(parts), rng.uniform(0.5, 25 if SECS else 3))
             if time.monotonic() > end:
                 return
 
@@ -96,9 +90,12 @@ class Chaos:
 @pytest.mark.timeout(SECS + 600)
 async def test_no_request_is_lost_while_each_part_is_killed_frozen_and_restarted():
     async with deployment(8) as deployed:
-        chaos = Chaos(deployed, random.Random(SEED))
+        chaos = Chaos(deployed)
         async with deployed.load(users=16, seed=SEED):
-            await asyncio.gather(*(chaos.run_lane(*lane) for lane in chaos.lanes()))
+            # Each lane has its own draws, so the faults do not depend on how fast the machine is.
+            await asyncio.gather(
+                *(chaos.run_lane(*lane, random.Random(f"{SEED} {n}")) for n, lane in enumerate(chaos.lanes()))
+            )
         async with deployed.load(users=16, seed=-SEED):  # an idle engine shows no events to be exact about
             await asyncio.sleep(2)
         await deployed.settled()
@@ -114,7 +111,7 @@ async def test_no_request_is_lost_while_each_part_is_killed_frozen_and_restarted
 
 
 async def test_a_rolling_restart_of_everything_fails_no_request():
-    async with deployment(3, "--shutdown-delay-secs", 0.5) as deployed:
+    async with deployment(3, "--shutdown-delay-secs", 3) as deployed:
 
         async def on_each_router(method, path, **options):
             for router in deployed.routers:

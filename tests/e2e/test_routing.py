@@ -12,7 +12,7 @@ from tests.support.box import Up, survivors
 from tests.support.chats import Chat, client_for
 from tests.support.processes import Process
 from tests.support.routers import run_router
-from tests.support.vllm import MODEL, START_SECS
+from tests.support.vllm import BLOCK_SIZE, MODEL, START_SECS
 
 pytestmark = pytest.mark.vllm
 
@@ -48,13 +48,26 @@ def make_it_publish(url):
         client.chat.completions.create(model=MODEL, messages=Chat().messages, max_tokens=1)
 
 
-def converse(router, turns=3):
+def wait_for_its_blocks(router, turn):
+    """A block that the reply completed is known only from an event, which may come after the reply."""
+
+    def known():
+        body = {"model": MODEL, "prompt": turn.token_ids}
+        route = httpx.post(f"{router.admin_url}/explain", json=body, timeout=30, trust_env=False).json()
+        return max(replica["cached_tokens"] for replica in route["replicas"])
+
+    router.wait_until(lambda: known() == (len(turn.token_ids) - 1) // BLOCK_SIZE * BLOCK_SIZE)
+
+
+def converse(router, turns=3, *, with_events=False):
     """Three chats take turns, so a router that alternates between two replicas moves each every time."""
     chats = [Chat(), Chat(stream=True), Chat(stream=True)]
     with client_for(router.url) as client:
         for _ in range(turns):
             for chat in chats:
-                chat.say(client)
+                turn = chat.say(client)
+                if with_events:
+                    wait_for_its_blocks(router, turn)
     return chats
 
 
@@ -71,7 +84,7 @@ def test_later_turns_hit_as_expected_and_a_new_router_knows_where(request, vllm_
         make_it_publish(each.url)
     with run_router(*flags) as router:
         router.wait_until(lambda: feeds(router) == [kind] * 2)
-        chats = converse(router)
+        chats = converse(router, with_events=True)
         # A replica that is busy with one chat makes the next begin on the other.
         on_each = {chat.turns[0].replica: chat for chat in chats}
         with client_for(router.url) as client, ThreadPoolExecutor() as pool:
@@ -82,6 +95,8 @@ def test_later_turns_hit_as_expected_and_a_new_router_knows_where(request, vllm_
                         (turn.replica for turn in pool.map(lambda c: c.say(client), pair)), pair, strict=True
                     )
         assert len(on_each) == 2
+        for chat in on_each.values():
+            wait_for_its_blocks(router, chat.turns[-1])
 
     # Each is a new router's very first request, and no fixed choice is right for both.
     for chat in on_each.values():
@@ -147,6 +162,7 @@ def test_up_serves_through_a_new_router_and_a_killed_replica_and_leaves_nothing(
         up.wait_for_log(": up after", times=3, timeout=START_SECS)
         make_it_publish(home)
         up.wait_until(lambda: feeds(up) == ["direct"] * 2)
+        wait_for_its_blocks(up, chat.turns[-1])
         turn = chat.say(client)
         assert turn.expected_cached_tokens == turn.cached_tokens > 0
 

@@ -1,7 +1,6 @@
 """`kvroute-replica serve`, with real vLLM (a hybrid layout and no model), a real Redis and a router."""
 
 import sys
-from uuid import uuid4
 
 import httpx
 import pytest
@@ -40,7 +39,10 @@ def test_it_publishes_its_cache_and_finishes_its_streams_before_it_stops(redis_u
     env = {cpu.NO_MODEL: "10,0", cpu.LAYOUT: "mamba", "PYTHONDONTWRITEBYTECODE": "", "VLLM_API_KEY": KEY}
     with Process(command, env) as replica, client_for(url).with_options(api_key=KEY) as client:
         replica.wait_for_200(f"{url}/health", START_SECS)
-        body = {"model": MODEL, "messages": [{"role": "user", "content": str(uuid4())}]}
+        body = {
+            "model": MODEL,
+            "messages": [{"role": "user", "content": "Name the three longest rivers in Europe."}],
+        }
         client.chat.completions.create(**body, max_tokens=1)
         cached = client.chat.completions.create(
             **body, max_tokens=1

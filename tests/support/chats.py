@@ -1,8 +1,8 @@
 """Conversations held through the official OpenAI client, with what the router said of each turn."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
-from uuid import uuid4
+from secrets import randbelow
 
 import openai
 
@@ -15,6 +15,8 @@ class Turn:
     prompt_tokens: int
     cached_tokens: int
     expected_cached_tokens: int
+    token_ids: list[int] = field(repr=False)
+    """The prompt's, and then the reply's."""
 
 
 def client_for(url):
@@ -32,23 +34,25 @@ class Chat:
 
     def __init__(self, *, stream=False):
         self.stream, self.turns = stream, []
-        self.messages = [{"role": "system", "content": f"{uuid4().hex[:12]}. Answer in a few words."}]
+        # A digit is a token, so every chat's blocks end at the same places.
+        self.messages = [{"role": "system", "content": f"{randbelow(10**10):010}. Answer in a few words."}]
 
     def say(self, client):
         question = f"Question {len(self.turns)}: name one more river in Europe, and a town that lies on it."
         self.messages.append({"role": "user", "content": question})
         streaming = {"stream": True, "stream_options": {"include_usage": True}} if self.stream else {}
         raw = client.chat.completions.with_raw_response.create(
-            model=MODEL, messages=self.messages, max_tokens=4, temperature=0, **streaming
+            model=MODEL,
+            messages=self.messages,
+            max_tokens=4,
+            temperature=0,
+            extra_body={"min_tokens": 4, "return_token_ids": True},
+            **streaming,
         )
-        if self.stream:
-            chunks = list(raw.parse())
-            text, usage = (
-                "".join(c.choices[0].delta.content or "" for c in chunks if c.choices),
-                chunks[-1].usage,
-            )
-        else:
-            text, usage = raw.parse().choices[0].message.content, raw.parse().usage
+        parts = list(raw.parse()) if self.stream else [raw.parse()]
+        choices, usage = [choice for part in parts for choice in part.choices], parts[-1].usage
+        text = "".join((choice.delta if self.stream else choice.message).content or "" for choice in choices)
+        reply_ids = [token for choice in choices for token in getattr(choice, "token_ids", None) or ()]
         assert text
         self.messages.append({"role": "assistant", "content": text})
         turn = Turn(
@@ -56,6 +60,7 @@ class Chat:
             usage.prompt_tokens,
             usage.prompt_tokens_details.cached_tokens,
             int(raw.headers["x-kvroute-expected-cached-tokens"]),
+            parts[0].prompt_token_ids + reply_ids,
         )
         self.turns.append(turn)
         return turn

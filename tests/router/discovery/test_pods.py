@@ -11,7 +11,7 @@ from router.settings import Settings
 from tests.support.emulated import one_replica
 from tests.support.kube import run_cluster
 from tests.support.ports import free_port
-from tests.support.waiting import eventually_async
+from tests.support.waiting import eventually, eventually_async
 
 pytestmark = pytest.mark.integration
 
@@ -44,6 +44,11 @@ def grant(space, *verbs):
     space.create(
         f"{RBAC}/rolebindings", {"metadata": name, "roleRef": {"kind": "Role"} | name, "subjects": [accounts]}
     )
+    # The server judges by a cache of its own, which learns of the binding a moment later.
+    asked = {"namespace": space.name, "resource": "pods", "verb": verbs[0]}
+    review = {"spec": {"groups": [accounts["name"]], "resourceAttributes": asked}}
+    path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+    eventually(lambda: space.cluster.api.post(path, json=review).json()["status"]["allowed"])
 
 
 def start_pod(space, name, number, *, ready=True, app="vllm"):
@@ -173,7 +178,7 @@ async def test_annotating_needs_patch_and_spares_a_pod_that_took_the_name(space)
         with pytest.raises(OSError, match="403"):
             await router.discovery.annotate(pod, {"worth": "1"})
         grant(space, "patch")
-        await eventually_async(lambda: asyncio.gather(router.discovery.annotate(pod, {"worth": "2"})))
+        await router.discovery.annotate(pod, {"worth": "2"})
         with pytest.raises(OSError, match="uid"):
             await router.discovery.annotate(pod._replace(uid="another"), {"worth": "3"})
     assert space.get("pods/vllm")["metadata"]["annotations"] == {"worth": "2"}

@@ -26,7 +26,7 @@ def tokenizer(tmp_path_factory):
     return write_tokenizer(tmp_path_factory.mktemp("model") / "right")
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def short_wait_for_events(monkeypatch):
     monkeypatch.setattr(probes, "EVENT_SECS", 2)
 
@@ -82,7 +82,7 @@ async def test_a_sound_hybrid_raises_no_alarm(tokenizer):
     assert {statuses(report)[name] for name in ("prefix_caching", "events", "tokens")} == {"ok"}
 
 
-async def test_each_replicas_own_fault_is_laid_at_its_door(tokenizer):
+async def test_each_replicas_own_fault_is_laid_at_its_door(tokenizer, short_wait_for_events):
     kinds = [{}, {}, {"prefix_caching": False}, {"events": False}, {"replay_batches": 0}, {"api_key": "k"}]
     kinds += [{"block_size": 32}, {"max_model_len": 4096}, {"event_delay": 600, "replay_batches": 0}]
     async with emulated(*kinds, tokenizer=tokenizer) as replicas:
@@ -106,7 +106,7 @@ async def test_each_replicas_own_fault_is_laid_at_its_door(tokenizer):
     )
 
 
-async def test_swapped_event_sources_are_told_from_missing_ones():
+async def test_swapped_event_sources_are_told_from_missing_ones(short_wait_for_events):
     async with emulated({}, {}) as (a, b):
         flags = [f"{one.url}={other.publishers[0].endpoint}" for one, other in ((a, b), (b, a))]
         async with router_for([a, b], "--kv-event-source", *flags) as router:

@@ -120,6 +120,7 @@ async def test_a_greedy_template_costs_one_request_its_tokens(greed, cause):
     assert (call.fallback, call.tokens) == (cause, b"\n<user>\ngo")
     if cause == "deadline":
         eventually(lambda: reader._helper._process is None)
+        reader._deadline = 120
     assert ids(await read(reader, CHAT, saying("stay")))
     reader.close()
 

@@ -55,6 +55,7 @@ def hasty(monkeypatch):
     """The judges' patience, cut to a twentieth."""
     for name in ("FROZEN_SECS", "DOUBT_SECS", "HUNG_SECS"):
         monkeypatch.setattr(health, name, getattr(health, name) / 20)
+    monkeypatch.setattr(monitor, "STOOD_STILL_SECS", monitor.STOOD_STILL_SECS / 20)
     monkeypatch.setattr(monitor, "ASK_SECS", 0.05)
     monkeypatch.setattr(monitor, "TICK_SECS", 0.02)
 

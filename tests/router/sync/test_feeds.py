@@ -53,7 +53,8 @@ def test_importing_loads_neither_redis_nor_zmq():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-async def test_without_redis_the_router_follows_the_engine(engine):
+async def test_without_redis_the_router_follows_the_engine(engine, monkeypatch):
+    monkeypatch.setattr("replica.events.subscriber._MEET_SECS", 30)  # or a slow handshake counts as none
     async with routing(None, engine.source) as (feeds, target):
         await feeds.caught_up(target)
         assert target.cache.complete
