@@ -72,12 +72,12 @@ class TracedExchange(Exchange):
     async def _relay(self, attempt: Attempt, call: Call) -> Fault | None:
         span = self._tracer.start_span("try", self._inside, SpanKind.CLIENT, start_time=self._now())
         self._make_parent(span)
-        fault = None
+        fault, sliced = None, attempt.booking.sliced_tokens
         try:
             return (fault := await super()._relay(attempt, call))
         finally:
             if span.is_recording():
-                self._describe_try(span, attempt, fault)
+                self._describe_try(span, attempt, fault, sliced)
             span.end(self._now())
 
     def _make_parent(self, span: Span) -> None:
@@ -106,7 +106,8 @@ class TracedExchange(Exchange):
         if self.fault or self.status >= 500:
             _fail(span, self.fault.name.lower() if self.fault else str(self.status))
 
-    def _describe_try(self, span: Span, attempt: Attempt, fault: Fault | None) -> None:
+    def _describe_try(self, span: Span, attempt: Attempt, fault: Fault | None, sliced: int) -> None:
+        """The booking is settled by now, so its slices no longer count as a hit."""
         booking, usage = attempt.booking, attempt.usage
         _set(
             span,
@@ -115,8 +116,9 @@ class TracedExchange(Exchange):
                 "http.request.resend_count": len(self.failures) or None,
                 "kvroute.replica": attempt.engine.name,
                 "kvroute.expected_cached_tokens": booking.match.cached,
+                "kvroute.sliced_tokens": sliced or None,
                 "gen_ai.usage.input_tokens": usage.prompt_tokens if usage else None,
-                "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens if usage else None,
+                "gen_ai.usage.cache_read.input_tokens": booking.cached_tokens,
                 "gen_ai.usage.output_tokens": usage.output_tokens if usage else None,
             },
         )

@@ -20,6 +20,8 @@ from replica.command.options import parse
 from router.app import Router
 from router.settings import Settings
 from router.tracing import tracing
+from tests.support.emulated import one_replica
+from tests.support.pressure import complete, ids, press
 from tests.support.scripted import CHAT, answer, chat, completion, request_bytes, rig, stall, status
 from tests.support.waiting import eventually_async
 
@@ -138,6 +140,21 @@ async def test_a_held_request_has_a_span_for_its_wait(collector, monkeypatch):
     assert held.parent_span_id == request.span_id
     assert held.start_time_unix_nano + 40e6 < held.end_time_unix_nano <= tried.start_time_unix_nano
     assert [event.name for event in tried.events] == ["first output"]
+
+
+async def test_a_sliced_requests_span_has_the_hit_that_its_reply_has(collector):
+    async with (
+        one_replica(instant=False) as (replica, _),
+        rig(0, *collector.flags, "--worker-urls", replica.url) as router,
+    ):
+        await asyncio.to_thread(press, router, 10_000)
+        prompt = ids(14_000)
+        await asyncio.to_thread(complete, router.url, prompt[:801])
+        reply = await asyncio.to_thread(complete, router.url, prompt)
+    tried = attributes(collector.named("try")[-1])
+    assert reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 800
+    assert tried["gen_ai.usage.cache_read.input_tokens"] == tried["kvroute.expected_cached_tokens"] == 800
+    assert tried["kvroute.sliced_tokens"] == int(reply.headers["x-kvroute-sliced-tokens"])
 
 
 async def test_spans_end_when_the_client_leaves_or_every_try_fails(collector):
