@@ -7,6 +7,8 @@ import ssl
 import subprocess
 from collections import Counter
 from contextlib import suppress
+from itertools import pairwise
+from statistics import median
 
 import aiohttp
 import psutil
@@ -59,7 +61,7 @@ async def test_memory_is_flat_over_100_000_requests_with_errors_and_aborts():
             for _ in range(count):
                 # Few enough prompts that the bounded caches are full before we measure.
                 leaves, number = rng.random() < 0.01, rng.randrange(2000)
-                body = chat(f"{number} " * 40 + "leave" * leaves, stream=number % 2 == 0)
+                body = chat(f"{number} " * 40, stream=number % 2 == 0, plan="leave" if leaves else "stay")
                 try:
                     wait = 0.005 if leaves else 60
                     reply = await upstream.fetch(b"POST", CHAT.encode(), b"", wait, json.dumps(body).encode())
@@ -68,11 +70,17 @@ async def test_memory_is_flat_over_100_000_requests_with_errors_and_aborts():
                     results["left"] += 1
 
         await asyncio.gather(*(client(1000) for _ in range(20)))
-        before = process.memory_info().rss
-        await asyncio.gather(*(client(4000) for _ in range(20)))
+        sizes = [process.memory_info().rss]
+        for _ in range(8):
+            await asyncio.gather(*(client(500) for _ in range(20)))
+            sizes.append(process.memory_info().rss)
         assert results[200] > 90_000
         assert results["left"] > 500
-        assert process.memory_info().rss - before < 4 << 20  # 50 bytes a request
+        # A leak shows in every stretch. A table that fills, or a burst of buffers, shows in a few.
+        growth = [after - before for before, after in pairwise(sizes)]
+        print("bytes gained in each 10,000 requests:", growth)
+        assert median(growth) < 10_000 * 50
+        assert sum(growth) < 8 << 20
         assert "Traceback" not in router.log
 
 

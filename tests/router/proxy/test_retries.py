@@ -155,7 +155,8 @@ async def test_a_connection_closed_as_it_is_reused_is_no_fault():
     async def expire(seen):
         await (drop if seen.reused else answer)(seen)
 
-    async with rig(1, "--disable-retries") as r:
+    # The first probe leaves a connection, and no second one may borrow it.
+    async with rig(1, "--disable-retries", "--health-check-interval-secs", 600) as r:
         r.script(expire)
         assert (await r.post()).status == 200
         assert [seen.reused for seen in r.seen] == [True, False]
