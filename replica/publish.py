@@ -30,7 +30,7 @@ _REDISCOVER_SECS = 5.0
 _Endpoints = Annotated[list[Endpoint], BeforeValidator(split_commas)]
 
 
-class PublishOptions(LogOptions):
+class PublishOptions(LogOptions, title="publishing"):
     """Follows one vLLM or SGLang server's cache events, and keeps its block keys in Redis."""
 
     configurable = True

@@ -111,7 +111,7 @@ class Routing(Options, title="routing"):
     )
     tpot_target_secs: PositiveFloat | None = Field(None, description="likewise, time per output token")
     slice_prompts: bool = Field(True, description="let warm turns pass between slices of a late, long prompt")
-    queue_size: NonNegativeInt = Field(10_000, description="most requests held for one model")
+    queue_size: NonNegativeInt = Field(10_000, title="N", description="most requests held for one model")
 
 
 class Tokens(Options, title="tokens"):

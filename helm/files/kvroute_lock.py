@@ -1,6 +1,7 @@
 """For vLLM's `--middleware`: its key covers only some paths, and `/invocations` would run anyone's prompt.
 
 vLLM may be in an environment of its own, so this folder goes on its path, and we import nothing of ours.
+A chart can read only its own files, so it has a copy, which a test keeps equal.
 """
 
 import hmac
