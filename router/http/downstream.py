@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 import httptools
 import msgspec
 
-from router.http.messages import MAX_HEAD_BYTES, STATUS_LINES, Headers, Reply
+from router.http.convoy import Stop
+from router.http.messages import JOINED_BYTES, MAX_HEAD_BYTES, STATUS_LINES, Headers, Reply
 
 if TYPE_CHECKING:
     from router.http.server import Server
@@ -65,7 +66,8 @@ class Downstream(asyncio.Protocol):
         self._overhead = 0  # bytes since the last that were body: a head, chunk sizes or trailers
         self._requests: deque[Request] = deque()  # the first is being answered
         self._task: asyncio.Task[None] | None = None
-        self._arrival: asyncio.Future[None] | None = None  # what the task waits for between requests
+        self._arrival = Stop(server.convoy)  # where the task waits between requests
+        self.convoy = server.convoy
         self._paused = False
         self._deaf = False
         self._chunked = False
@@ -89,7 +91,12 @@ class Downstream(asyncio.Protocol):
             return
         framing = b"" if reply.status in (204, 304) else b"content-length: %d\r\n" % len(reply.body)
         head = self._head(reply.status, reply.lines, framing)
-        self._transport.writelines((head,) if self._requests[0].method == b"HEAD" else (head, reply.body))
+        if self._requests[0].method == b"HEAD":
+            self._transport.write(head)
+        elif len(reply.body) < JOINED_BYTES:
+            self._transport.write(head + reply.body)
+        else:
+            self._transport.writelines((head, reply.body))
 
     def start_stream(self, status: int, lines: bytes, data: bytes = b"") -> None:
         """`data` is its first part, which shares a packet with the head."""
@@ -110,6 +117,10 @@ class Downstream(asyncio.Protocol):
     def write(self, data: bytes) -> None:
         if not self._transport.is_closing():
             self._transport.write(_CHUNK % (len(data), data) if self._chunked else data)
+
+    def for_chunks(self) -> asyncio.WriteTransport | None:
+        """Where to write a chunk that has its framing already, if this client takes chunks."""
+        return self._transport if self._chunked else None
 
     def end_stream(self) -> None:
         if self._chunked:
@@ -141,12 +152,9 @@ class Downstream(asyncio.Protocol):
     def _queue(self, request: Request) -> None:
         self._incoming, self._in_body, self._overhead, self.read_by = None, False, 0, inf
         self._requests.append(request)
-        if self._arrival:
-            arrival, self._arrival = self._arrival, None
-            arrival.set_result(None)
-        elif self._task is None:
+        if self._task is None:
             self._task = self._server.loop.create_task(self._answer())
-        else:
+        elif not self._arrival.go():
             self._pause()
 
     async def _answer(self) -> None:
@@ -169,7 +177,6 @@ class Downstream(asyncio.Protocol):
                 if not requests:
                     idle_secs = RETIRE_SECS if server.closing else IDLE_SECS
                     self.read_by = server.now + (server.limits.stall_secs if self._incoming else idle_secs)
-                    self._arrival = server.loop.create_future()
                     await self._arrival
         except Exception:
             log.exception("a request met a fault in the router itself")
@@ -309,8 +316,10 @@ class Downstream(asyncio.Protocol):
             return
         self._in_body = True
         request.method, request.keep_alive = parser.get_method(), parser.should_keep_alive()
-        request.old = parser.get_http_version() != "1.1"
         headers, limits = request.headers, self._server.limits
+        # Only HTTP/1.1 stays open unasked, and the parser is slow to say which it is.
+        if not request.keep_alive or b"connection" in headers or b"proxy-connection" in headers:
+            request.old = parser.get_http_version() != "1.1"
         coding, length = headers.get(b"transfer-encoding"), int(headers.get(b"content-length", 0))
         if (
             self._overhead

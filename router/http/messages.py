@@ -9,6 +9,8 @@ Headers: TypeAlias = dict[bytes, bytes]
 """By lower-case name."""
 
 MAX_HEAD_BYTES = 64 << 10
+JOINED_BYTES = 16 << 10
+"""A smaller body is joined to its head, as the copy costs less than a write of two pieces."""
 
 # These describe one connection (RFC 9110, 7.6.1), or framing that we write anew.
 HOP_HEADERS = frozenset(

@@ -8,10 +8,12 @@ from typing import Any, Protocol
 
 import msgspec
 
+from router.http.convoy import Convoy
 from router.http.downstream import Downstream, Request
 from router.http.messages import Reply
 
 SWEEP_SECS = 0.5
+TURN_SECS = 0.002
 
 
 class Handler(Protocol):
@@ -37,6 +39,7 @@ class Server:
         self.handler = handler
         self.limits = limits
         self.loop = asyncio.get_running_loop()
+        self.convoy = Convoy(TURN_SECS)
         self.connections: set[Downstream] = set()
         self.buffered = 0
         self.closing = False

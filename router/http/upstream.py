@@ -11,13 +11,12 @@ from urllib.parse import urlsplit
 
 import httptools
 
-from router.http.messages import MAX_HEAD_BYTES, Headers, is_framed
-from router.http.moderator import Moderator
+from router.http.messages import JOINED_BYTES, MAX_HEAD_BYTES, Headers, is_framed
+from router.http.moderator import Moderator, Shortcut
 
 CONNECT_SECS = 3.0
 WRITE_AT_ONCE = 1 << 20
 MAX_FETCH_BYTES = 32 << 20
-DELAY_ACKS_EVERY = 32
 # A host that vanishes closes nothing. With these, the kernel finds out within 15 s.
 _KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
     (socket.IPPROTO_TCP, getattr(socket, name), value)
@@ -40,6 +39,11 @@ class Receiver(Protocol):
         """`stale`: a reused connection closed before a byte came, as when the replica had just expired it."""
 
 
+class Flowing(Protocol):
+    def shortcut(self) -> Shortcut | None:
+        """For chunks that `on_data` would only pass on, as things stand."""
+
+
 class Connection(asyncio.Protocol):
     _transport: asyncio.Transport
 
@@ -52,33 +56,20 @@ class Connection(asyncio.Protocol):
         self._in_body = False
         self._unsent: Iterator[memoryview] | None = None
         self._writable = True
-        self._moderator: Moderator | None = None  # while it reads for us
-        self._chunks = 0
+        self._flowing: Flowing | None = None  # while a moderator reads for us
+        self._between_chunks = False
         self.idle_since = 0.0
         """0 on its first use."""
 
-    def send(
-        self,
-        method: bytes,
-        url: bytes,
-        lines: bytes,
-        body: list[bytes],
-        receiver: Receiver,
-        soon: bool = False,
-    ) -> None:
-        """`soon` is after the loop's other work, so that the writes of one turn go out back to back."""
+    def send(self, method: bytes, url: bytes, lines: bytes, body: list[bytes], receiver: Receiver) -> None:
         self._receiver, self._headers, self._head_bytes, self._in_body = receiver, {}, 0, False
         size, upstream = sum(map(len, body)), self._upstream
         length = b"content-length: %d\r\n\r\n" % size
         head = b"".join((method, b" ", upstream.prefix, url, upstream.version_and_host, lines, length))
-        if soon:
-            upstream.loop.call_soon(self._write, head, body, size)
-        else:
-            self._write(head, body, size)
-
-    def _write(self, head: bytes, body: list[bytes], size: int) -> None:
         if self._transport.is_closing():
             self.connection_lost(None)
+        elif size < JOINED_BYTES:
+            self._transport.write(b"".join((head, *body)))
         elif size <= WRITE_AT_ONCE:
             self._transport.writelines((head, *body))
         else:  # in slices, so that TLS does not encrypt it all in one stall
@@ -114,25 +105,31 @@ class Connection(asyncio.Protocol):
             self.unbatch()
             self._transport.resume_reading()
 
-    def flowed(self, moderator: Moderator) -> None:
+    def flowed(self, moderator: Moderator, receiver: Flowing) -> None:
         """Called for each chunk in mid-stream, where the next may wait a moment."""
-        if self._moderator is None:
-            # Under TLS only the transport can read.
-            if moderator.count() and not self._upstream.tls and self._transport.is_reading():
-                self._transport.pause_reading()
-                self._descriptor = self._socket.fileno()
-                moderator.add(self._descriptor, self)
-                self._moderator, self._chunks = moderator, 0
-            return
-        if not self._chunks % DELAY_ACKS_EVERY:
-            # Acknowledging each chunk is a fifth of its cost. The kernel goes back to that at any lull.
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
-        self._chunks += 1
+        # Under TLS only the transport can read.
+        if (
+            not self._flowing
+            and moderator.count()
+            and not self._upstream.tls
+            and self._transport.is_reading()
+        ):
+            self._transport.pause_reading()
+            self._descriptor = self._socket.fileno()
+            moderator.add(self._descriptor, self)
+            self._moderator, self._flowing = moderator, receiver
+
+    def shortcut(self) -> Shortcut | None:
+        return self._flowing.shortcut() if self._flowing and self._between_chunks else None
+
+    def delay_acks(self) -> None:
+        """Acknowledging each chunk is a fifth of its cost. The kernel goes back to that at any lull."""
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
 
     def unbatch(self) -> None:
-        if self._moderator is not None:
+        if self._flowing:
             self._moderator.remove(self._descriptor)
-            self._moderator = None
+            self._flowing = None
             if not self._transport.is_closing():
                 self._transport.resume_reading()
 
@@ -179,6 +176,8 @@ class Connection(asyncio.Protocol):
             raise
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.abort()
+        if self._between_chunks and not data.endswith(b"\n"):  # the next one's size has begun
+            self._between_chunks = False
         if not self._in_body and self._head_bytes > MAX_HEAD_BYTES:
             self.abort()
 
@@ -209,11 +208,18 @@ class Connection(asyncio.Protocol):
         if self._receiver:
             self._receiver.on_data(data)
 
+    def on_chunk_header(self) -> None:
+        self._between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self._between_chunks = True
+
     def on_message_complete(self) -> None:
+        self._between_chunks = False
         if self._receiver and self._in_body:
             receiver, self._receiver = self._receiver, None
             if self._parser.should_keep_alive() and not self._unsent and self._writable:
-                if self._moderator is not None:
+                if self._flowing:
                     self.unbatch()
                 self._transport.resume_reading()
                 self._upstream.keep(self)

@@ -5,6 +5,8 @@ from math import inf
 from time import monotonic
 from types import coroutine
 
+from router.http.convoy import Convoy
+
 SLICE_SECS = 0.002
 
 
@@ -23,11 +25,12 @@ def next_turn() -> Generator[None, None, None]:
 
 
 class Pace:
-    __slots__ = ("deadline", "on_loop", "until")
+    __slots__ = ("_convoy", "deadline", "on_loop", "until")
 
-    def __init__(self, secs: float | None) -> None:
+    def __init__(self, secs: float | None, convoy: Convoy | None = None) -> None:
         """`secs` is None in the helper, where nothing else waits and an alarm keeps the time."""
         self.on_loop = secs is not None
+        self._convoy = convoy
         now = monotonic()
         self.until = inf if secs is None else now + SLICE_SECS
         """Past this, the work is due to `pause`."""
@@ -41,6 +44,13 @@ class Pace:
         """Unless this is the helper, which has nobody to leave it to."""
         if self.on_loop:
             raise TooHeavyError
+
+    async def next_phase(self) -> None:
+        if self._convoy and self._convoy.waiting:
+            await self._convoy.next_phase()
+            self.until = monotonic() + SLICE_SECS
+        elif monotonic() > self.until:
+            await self.pause()
 
     async def pause(self) -> None:
         await next_turn()

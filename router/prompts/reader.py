@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from router.apis.base import Api
+from router.http.convoy import Convoy
 from router.prompts.bodies.opening import open_body
 from router.prompts.call import Call, Salting
 from router.prompts.files import ModelSpec, TemplateOptions
@@ -90,10 +91,15 @@ class PromptReader:
         return loaded is not None and loaded.spec.problem is None
 
     async def read(
-        self, api: Api, body: list[bytes], headers: Mapping[bytes, bytes], salting: Salting | None
+        self,
+        api: Api,
+        body: list[bytes],
+        headers: Mapping[bytes, bytes],
+        salting: Salting | None,
+        convoy: Convoy | None = None,
     ) -> Call:
         """`headers` have lower-case names. Raises only UnsafeBodyError."""
-        pace = Pace(self._deadline)
+        pace = Pace(self._deadline, convoy)
         deadline = pace.deadline
         try:
             if (len(body[0]) if len(body) == 1 else sum(map(len, body))) > MOST_BYTES_ON_LOOP:

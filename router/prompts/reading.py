@@ -4,7 +4,6 @@ import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from math import inf
-from time import monotonic
 
 from policies.keys import TOKEN_BYTES
 from router.apis.base import Api
@@ -112,8 +111,7 @@ async def _render(
     template = model.template(fields.has_tools())
     conversation = await fields.read_prompt(Items(caches.items, template.style, seed, pace))
     assert isinstance(conversation, Conversation)
-    if monotonic() > pace.until:
-        await pace.pause()
+    await pace.next_phase()
     for _ in _RENDERS:
         try:
             return template.render(conversation, pace.on_loop), conversation.add_special_tokens
@@ -132,8 +130,7 @@ async def _tokenize(
     elif model is None:
         raise InexactError("no_tokenizer")
     else:
-        if monotonic() > pace.until:
-            await pace.pause()
+        await pace.next_phase()
         whole = await model.tokenizer.encode(prompt, seed, pace)
         tokens = whole.tokens
         if add_special:

@@ -13,7 +13,6 @@ from router.fleet.engine import Engine
 from router.http.downstream import NO_ROOM, Downstream, Request
 from router.http.messages import Headers, Reply
 from router.prompts.call import Call
-from router.prompts.pace import next_turn
 from router.proxy import retries, slices, stored
 from router.proxy.errors import RefusedError, refusal_error
 from router.proxy.faults import Fault
@@ -69,9 +68,8 @@ class Exchange:
     async def run(self, client: Downstream) -> None:
         self.client = client
         try:
-            self.call = call = await read(self.proxy, self.request, self.api, self.tenant)
-            # Requests that came together take each phase together, while its code is in the CPU's caches.
-            await next_turn()
+            self.call = call = await read(self.proxy, self.request, self.api, self.tenant, client.convoy)
+            await client.convoy.next_phase()
             self.body = call.body
             if call.edited and b"content-encoding" in self.request.headers:
                 self._count_expanded()
@@ -82,6 +80,7 @@ class Exchange:
             if self.proxy.resumes:
                 self.transcript = Transcript.of(self.api, call)
             await self._deliver(self.job, call)
+            await self.proxy.replies.next_phase()
         except RefusedError as error:
             if self.begun:
                 self._cut()
@@ -148,6 +147,7 @@ class Exchange:
         """The one place where a booking that has been handed to us is released."""
         engine, outcome = attempt.engine, None
         try:
+            await self.client.convoy.next_phase()
             lines = self.proxy.headers.for_replica(self.request.headers, self.request_id, engine, call.edited)
             if self.api is RESPONSES and await self._keeps_responses(engine):
                 self.body = stored.with_new_id(call.body, engine, self.tenant)
@@ -161,7 +161,9 @@ class Exchange:
             return fault
         finally:
             self.usage = attempt.usage if self.url is self.request.url else None
-            engine.settle(attempt.booking, Outcome.ABANDONED if outcome is None else outcome, self.usage)
+            if outcome is None:  # the client has left, perhaps with all of its reply
+                outcome = Outcome.ABANDONED if attempt.outcome is None else attempt.outcome
+            engine.settle(attempt.booking, outcome, self.usage)
             if self.tenant.prompt_tokens and self.usage and self.usage.prompt_tokens:
                 self.tenant.prompt_tokens.spent += max(0, self.usage.prompt_tokens - self._charged)
 

@@ -13,6 +13,7 @@ from policies.jobs import Booking
 from router.apis.base import Api
 from router.apis.routes import DEFAULT, ROUTES
 from router.fleet.membership import Fleet
+from router.http.convoy import Convoy
 from router.http.downstream import Downstream, Request
 from router.http.messages import JSON, Reply
 from router.http.moderator import Moderator
@@ -58,6 +59,8 @@ class Gateway:
         self.headers = HeaderRules(settings)
         self.stats = Stats()
         self.moderator = Moderator()
+        self.replies = Convoy()
+        """It takes one turn of the loop, so nobody can see a reply before its books are done."""
         self.retry_budget = RetryBudget()
         self.quarantine = Quarantine()
         self.max_retries = 0 if settings.disable_retries else settings.retry_max_retries

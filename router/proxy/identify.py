@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from policies.jobs import Job, Slicing
 from policies.keys import TokenPrompt, root_key
 from router.apis.base import Api
+from router.http.convoy import Convoy
 from router.http.downstream import Request
 from router.http.messages import Headers
 from router.prompts.call import Call, UnsafeBodyError
@@ -28,7 +29,9 @@ _ANY_SESSION = frozenset(SESSION_HEADERS)
 _PLAIN_ROOTS = {text: root_key(text=text) for text in (False, True)}
 
 
-async def read(proxy: "Gateway", request: Request, api: Api, tenant: Tenant) -> Call:
+async def read(
+    proxy: "Gateway", request: Request, api: Api, tenant: Tenant, convoy: Convoy | None = None
+) -> Call:
     if not proxy.warm.is_set():
         await proxy.warm.wait()
     if api is stored.API:
@@ -37,7 +40,7 @@ async def read(proxy: "Gateway", request: Request, api: Api, tenant: Tenant) -> 
     if salting and any(api.salted_since):
         salting = salting._replace(engine=proxy.fleet.oldest_release)
     try:
-        return await proxy.reader.read(api, request.body, request.headers, salting)
+        return await proxy.reader.read(api, request.body, request.headers, salting, convoy)
     except UnsafeBodyError as error:
         raise RefusedError(error.status, error.message) from None
 

@@ -4,14 +4,16 @@ vLLM says 200 before it has done anything, so nothing goes to the client until t
 or the end of a reply that is not streamed. Until that commit, any fault leaves the request free to move.
 """
 
-import asyncio
+from asyncio import WriteTransport
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from policies.jobs import SERVED, Booking, Outcome
 from router.apis.base import CUT, Signal, Usage
 from router.fleet.engine import Engine
+from router.http.convoy import Stop
 from router.http.messages import Headers, Reply, is_framed
+from router.http.moderator import Shortcut
 from router.http.upstream import Connection
 from router.proxy import slices
 from router.proxy.events import EventSplitter
@@ -31,13 +33,16 @@ class Attempt:
         "_api",
         "_client",
         "_connection",
-        "_done",
+        "_ended",
         "_exchange",
+        "_fault",
         "_headers",
         "_moderator",
+        "_outlet",
         "_progress",
         "_relayed",
         "_splitter",
+        "_stop",
         "_withheld",
         "_withheld_bytes",
         "booking",
@@ -67,6 +72,7 @@ class Attempt:
         self._exchange = exchange
         self._api = exchange.api
         self._client = exchange.client
+        self._stop = Stop(exchange.proxy.replies)
         self._moderator = exchange.proxy.moderator
         self._splitter: EventSplitter | None = None
         self._withheld: list[bytes] = []
@@ -86,13 +92,12 @@ class Attempt:
                 replica.unreachable(error)
                 # If it now refuses a new connection, it did not close the old one for being idle.
                 return Fault.BROKEN if was_stale else Fault.UNREACHABLE
-            self._done: asyncio.Future[Fault | None] = replica.upstream.loop.create_future()
+            self._ended = False
             replica.attempts.add(self)
             try:
-                self._connection.send(
-                    exchange.request.method, exchange.url, lines, exchange.body, self, soon=True
-                )
-                fault = await self._done
+                self._connection.send(exchange.request.method, exchange.url, lines, exchange.body, self)
+                if not self._ended:
+                    await self._stop
             except BaseException:
                 self._connection.drop(self)
                 raise
@@ -100,9 +105,18 @@ class Attempt:
                 replica.attempts.discard(self)
                 if self.committed:
                     self._client.pace(None)
-            if fault is None or fault is not Fault.STALE:
+            if (fault := self._fault) is None:
+                break
+            if fault is not Fault.STALE:
                 return fault
             connection, was_stale = None, True
+        if self.outcome is None:
+            fault = self._on_reply(b"".join(self._withheld))
+            if fault is None and self.reply and not exchange.begun:  # it need not wait for our books
+                await exchange.proxy.replies.next_phase()
+                exchange.send(self.reply)
+                await exchange.proxy.replies.next_phase()
+        return fault
 
     def hung(self) -> None:
         if not self._client.blocked:
@@ -126,7 +140,7 @@ class Attempt:
         if self.flowing and data.endswith(b"\n\n") and self._api.is_plain(data):
             self.booking.output_tokens += 1
             self._client.write(data)
-            self._connection.flowed(self._moderator)
+            self._connection.flowed(self._moderator, self)
         elif self._splitter is None:
             self._pass(data, commit=self.status == 200 and self.booking.job.streamed)
         else:
@@ -138,18 +152,24 @@ class Attempt:
             if len(self._splitter.rest) > MAX_EVENT_BYTES:
                 self._end(Fault.BROKEN)
 
+    def shortcut(self) -> Shortcut | None:
+        self._outlet = self._client.for_chunks()
+        return self._on_chunk if self.flowing and self._outlet else None
+
+    def _on_chunk(self, chunk: bytes) -> WriteTransport | None:
+        if chunk.endswith(b"\n\n\r\n") and self._api.is_plain(chunk):
+            self.booking.output_tokens += 1
+            return self._outlet
+        return None
+
     def on_end(self) -> None:
         if self._splitter is not None:
             if not self._splitter.rest or self._on_event(bytes(self._splitter.rest), whole=False):
                 self._end(None if self.outcome else Fault.BROKEN)
-        elif self.committed:
-            self.outcome = SERVED
-            self._end(None)
         else:
-            fault = self._on_reply(b"".join(self._withheld))
-            self._end(fault)
-            if fault is None and self.reply and not self._exchange.begun:  # it need not wait for our books
-                self._exchange.send(self.reply)
+            if self.committed:
+                self.outcome = SERVED
+            self._end(None)
 
     def on_break(self, stale: bool) -> None:
         self._end(Fault.STALE if stale else Fault.BROKEN)
@@ -215,5 +235,6 @@ class Attempt:
     def _end(self, fault: Fault | None) -> None:
         self.flowing = False
         self._connection.drop(self)
-        if not self._done.done():
-            self._done.set_result(fault)
+        if not self._ended:
+            self._ended, self._fault = True, fault
+            self._stop.go()

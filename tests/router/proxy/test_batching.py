@@ -3,10 +3,14 @@
 import asyncio
 import sys
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
 
+import httptools
 import pytest
 
 from router.http import moderator
+from router.proxy.relay import Attempt
 from tests.support.scripted import DONE, answer, chat, chunk, request_bytes, rig
 from tests.support.waiting import eventually_async
 
@@ -17,6 +21,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it takes epoll"
 def any_rate_is_fast(monkeypatch):
     for name in ("ON_RATE", "OFF_RATE", "RATE_SECS"):
         monkeypatch.setattr(moderator, name, -1e-9)
+    monkeypatch.setattr(moderator, "RENEW_SECS", 600)
 
 
 class Talker:
@@ -79,6 +84,96 @@ async def test_a_replica_that_dies_ends_a_batched_stream_in_an_error(how):
         await eventually_async(lambda: batched(r))
         talker.ending = die
         assert b"The reply is incomplete" in (await reply).data
+
+
+def framed(data):
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+@asynccontextmanager
+async def spelling(**request):
+    """A batched stream, and a way to give the router exactly these bytes in one read."""
+
+    async def begin(seen):
+        seen.start()
+        await seen.stall()
+
+    async def say(data):
+        reads = len(sizes)
+        r.seen[0].writer.write(data)
+        await eventually_async(lambda: sum(sizes[reads:]) == len(data))
+
+    def read(descriptor):
+        sizes.append(len(data := real_read(descriptor)))
+        return data
+
+    sizes, real_read = [], moderator._read
+    async with rig() as r:
+        r.script(begin)
+        reader, writer = await r.connect(
+            request_bytes(chat(stream=True), b"connection: close\r\n", **request)
+        )
+        await eventually_async(lambda: r.seen)
+        r.seen[0].write(chunk(), chunk())
+        await eventually_async(lambda: batched(r))
+        with patch.object(moderator, "_read", read):
+            yield r, say, reader
+        writer.close()
+
+
+async def body_of(reader):
+    head, _, body = (await asyncio.wait_for(reader.read(), 30)).partition(b"\r\n\r\n")
+    if b"chunked" not in head:
+        return body
+    pieces = []
+    httptools.HttpResponseParser(SimpleNamespace(on_body=pieces.append)).feed_data(head + b"\r\n\r\n" + body)
+    return b"".join(pieces)
+
+
+@pytest.mark.parametrize("version", [b"1.1", b"1.0"])
+async def test_whole_chunks_skip_the_parser_and_are_counted(version):
+    usage = b'data: {"choices":[{"finish_reason":null}],"usage":{"prompt_tokens":77}}\n\n'
+    events = [chunk("x" * size) for size in (1, 1, 150, 200, 3000, 1)]
+    async with spelling(version=version) as (r, say, reader):
+        (attempt,) = r.router.fleet.engines[0].replica.attempts
+        with patch.object(Attempt, "on_data", autospec=True, side_effect=Attempt.on_data) as on_data:
+            for event in events:
+                await say(framed(event))
+        assert attempt.booking.output_tokens == 2 + len(events)
+        assert (on_data.call_count < len(events)) == (version == b"1.1")
+        for event in (usage, chunk("", "stop"), DONE, b""):
+            await say(framed(event))
+        assert await body_of(reader) == b"".join([chunk(), chunk(), *events, usage, chunk("", "stop"), DONE])
+        assert attempt.usage.prompt_tokens == 77
+
+
+async def test_what_only_looks_like_a_whole_chunk_is_parsed():
+    event, said = chunk(), [chunk(), chunk()]
+    bait = framed(event)
+    rest = b":" * 0xFC + b"\n\n"  # of a chunk whose size is "1" and then the bait's
+    outer = framed(event + bait + b"\n")
+    cut = outer.index(bait, 1)
+    reads_and_payloads = [
+        ([outer[:cut], bait, b"\n\r\n"], event + bait + b"\n"),
+        ([b"%x\r\n" % (len(bait) + 1), bait, b"\n\r\n"], bait + b"\n"),
+        ([b"1", bait, rest + b"\r\n"], event + b"\r\n" + rest),
+        ([framed(b"data: {}\n"), bait], b"data: {}\n" + event),
+    ]
+    async with spelling() as (_, say, reader):
+        for reads, payload in reads_and_payloads:
+            for data in (bait, *reads):
+                await say(data)
+            said += event, payload
+        for data in (DONE, b""):
+            await say(framed(data))
+        assert await body_of(reader) == b"".join(said) + DONE
+
+
+async def test_an_abort_in_a_batched_stream_is_seen():
+    async with spelling() as (_, say, reader):
+        for event in (chunk(), chunk(), chunk("", "abort")):
+            await say(framed(event))
+        assert b"aborted the request" in await body_of(reader)
 
 
 async def test_a_client_that_leaves_a_batched_stream_closes_its_upstream():
