@@ -21,7 +21,6 @@ from router.fleet.membership import Fleet
 from router.http.server import Limits, Server
 from router.insight.insight import Insight
 from router.metrics import export
-from router.prompts.helper.parent import Helper
 from router.prompts.reader import PromptReader
 from router.proxy.gateway import Gateway
 from router.scaling.scaling import Scaling
@@ -38,10 +37,10 @@ EARLY_REQUEST_SECS = 5.0
 
 
 class Router:
-    def __init__(self, settings: Settings, loader: Helper | None = None) -> None:
+    def __init__(self, settings: Settings, reader: PromptReader | None = None) -> None:
         self.settings = settings
         self.tenants = Directory(settings)
-        self.fleet, self.reader = new_fleet(settings, loader)
+        self.fleet, self.reader = new_fleet(settings, reader)
         self.feeds, self.catalog = self.fleet.feeds, self.fleet.catalog
         self.discovery = Discovery(settings, self.fleet)
         self.routers = Routers(self.feeds, self._pools, self._heard)
@@ -128,16 +127,9 @@ class Router:
                 dispatcher.poke()
 
 
-def new_fleet(settings: Settings, loader: Helper | None = None) -> tuple[Fleet, PromptReader]:
+def new_fleet(settings: Settings, reader: PromptReader | None = None) -> tuple[Fleet, PromptReader]:
     """With no replicas yet."""
-    reader = PromptReader(
-        deadline=settings.tokenize_timeout_secs,
-        chat_template=settings.chat_template,
-        content_format=settings.chat_template_content_format,
-        template_kwargs=settings.default_chat_template_kwargs,
-        max_body_bytes=settings.max_payload_size,
-        loader=loader,
-    )
+    reader = reader or PromptReader.of(settings)
     password = settings.redis_password.get_secret_value() if settings.redis_password else None
     catalog = Catalog(settings.policy, _tuning(settings), reader, settings.tokenizer)
     return Fleet(settings, catalog, Feeds(settings.redis_url, password)), reader

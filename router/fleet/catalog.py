@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from policies.pool import Pool, Tuning
-from router.fleet.models import Served
+from router.fleet.models import NO_TOKENIZER, Served
 from router.prompts.reader import PromptReader
 from router.proxy.dispatcher import Dispatcher
 from router.tasks import Tasks
@@ -39,9 +39,7 @@ class Catalog:
         self.tokenizer_problems: dict[str, str] = {}
         self._by_name: dict[str, Dispatcher] = {}
         self._reader = reader
-        self._sources = {
-            model: source for model, _, source in (entry.rpartition("=") for entry in tokenizers)
-        }
+        self._tokenizers = tokenizers
         self._loading: dict[str, _Loading] = {}
         self._first_tried: asyncio.Event | None = None
         self._first_due = -inf
@@ -94,8 +92,8 @@ class Catalog:
 
     def _want_tokenizer(self, kind: Served, names: tuple[str, ...]) -> None:
         model = kind.model
-        source = next(filter(None, map(self._sources.get, (*kind.names, ""))), kind.root)
-        if source is None or source == "none":
+        source = kind.tokenizer(self._tokenizers)
+        if source is None or source == NO_TOKENIZER:
             self.tokenizer_problems[model] = "turned off" if source else "the replica does not name its model"
             return
         if loading := self._loading.get(model):

@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+NO_TOKENIZER = "none"
+
 
 class _Card(msgspec.Struct):
     id: str
@@ -41,6 +43,11 @@ class Served:
     def lengths(self) -> dict[str, int | None]:
         """The context of each name, adapters too. A router lists several models, which may differ."""
         return {card["id"]: card.get("max_model_len") for card in self.cards}
+
+    def tokenizer(self, given: list[str]) -> str | None:
+        """Where its tokenizer is, going by the entries of `--tokenizer`."""
+        sources = {model: source for model, _, source in (entry.rpartition("=") for entry in given)}
+        return next(filter(None, map(sources.get, (*self.names, ""))), self.root)
 
     def is_owned_by(self, owner: str) -> bool:
         return any(card.get("owned_by") == owner for card in self.cards)

@@ -55,16 +55,28 @@ def locate(source: str) -> Path:
     """The tokenizer.json of a file, a folder or a hub name."""
     path = Path(source).expanduser()
     if not path.exists() and not source.startswith(("/", ".", "~")):
-        from huggingface_hub import snapshot_download, try_to_load_from_cache
-
-        cached = [try_to_load_from_cache(source, name) for name in _FILES[:2]]
-        if all(isinstance(file, str) for file in cached):
-            return Path(str(cached[0]))
-        path = Path(snapshot_download(source, allow_patterns=_FILES))
+        path = _cached(source) or _downloaded(source)
     file = path / "tokenizer.json" if path.is_dir() else path
     if not file.is_file():
         raise FileNotFoundError(f"there is no {file}")
     return file
+
+
+def _cached(name: str) -> Path | None:
+    """By the cache's documented layout, as the library's own look-up takes 0.2 s to import."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    home = Path(HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+    if not (home / "refs/main").is_file():
+        return None
+    folder = home / "snapshots" / _text(home / "refs/main")
+    return folder if all((folder / file).is_file() for file in _FILES[:2]) else None
+
+
+def _downloaded(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(name, allow_patterns=_FILES))
 
 
 def describe(file: Path, options: TemplateOptions) -> ModelSpec:

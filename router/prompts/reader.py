@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from router.apis.base import Api
 from router.http.convoy import Convoy
@@ -17,6 +17,9 @@ from router.prompts.models import ByName, Caches, Model
 from router.prompts.pace import Pace, TooHeavyError
 from router.prompts.reading import HEADERS, add_text, add_tokens, begin_call, check_salting
 from router.prompts.templates.template import ContentFormat
+
+if TYPE_CHECKING:
+    from router.settings import Settings
 
 FALLBACK_CAUSES = ("no_tokenizer", "no_template", "unsupported", "render_error", "deadline", "unreadable")
 MOST_BYTES_ON_LOOP = 2 << 20
@@ -34,7 +37,6 @@ class PromptReader:
         template_kwargs: dict[str, Any] | None = None,
         max_body_bytes: int = 128 << 20,
         cache_bytes: int = 192 << 20,
-        loader: Helper | None = None,
     ) -> None:
         """`deadline` is the seconds that a request waits for tokens. `chat_template` is a file or text."""
         self.fallbacks: Counter[str] = Counter(dict.fromkeys(FALLBACK_CAUSES, 0))
@@ -45,11 +47,26 @@ class PromptReader:
         self._caches = Caches(cache_bytes)
         self._threads = ThreadPoolExecutor(2, "kvroute-tokens")
         self._helper = Helper()
-        self._loader = loader or Helper()
+        self._loader = Helper()
+        self._foreseen: dict[str, asyncio.Future[ModelSpec | str]] = {}
         self._loading = asyncio.Lock()
         self._by_source: dict[tuple[str, int | None], Model] = {}
         self._models: ByName[Model] = ByName()
         self._specs: ByName[ModelSpec] = ByName()
+
+    @classmethod
+    def of(cls, settings: "Settings") -> Self:
+        return cls(
+            deadline=settings.tokenize_timeout_secs,
+            chat_template=settings.chat_template,
+            content_format=settings.chat_template_content_format,
+            template_kwargs=settings.default_chat_template_kwargs,
+            max_body_bytes=settings.max_payload_size,
+        )
+
+    def foresee(self, source: str) -> None:
+        """Starts on what a `load` will soon ask for. That goes on even while the loop is busy."""
+        self._foreseen[source] = self._describe(source)
 
     async def load(self, names: Sequence[str], source: str, max_model_len: int | None = None) -> str | None:
         """Takes a hub name, a folder or a tokenizer.json. Returns why chats cannot be exact, if so."""
@@ -58,7 +75,7 @@ class PromptReader:
             if model is None:
                 self._models.add_missing(names)
                 self._publish()
-                spec = await self._loader.describe(Describe(source, self._options, LOAD_SECS))
+                spec = await (self._foreseen.pop(source, None) or self._describe(source))
                 if isinstance(spec, str):
                     return f"cannot load the tokenizer of {source}: {spec}"
                 try:
@@ -128,6 +145,9 @@ class PromptReader:
         self._helper.close()
         self._loader.close()
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _describe(self, source: str) -> asyncio.Future[ModelSpec | str]:
+        return self._loader.describe(Describe(source, self._options, LOAD_SECS))
 
     def _publish(self) -> None:
         self._by_source = {key: model for key, model in self._by_source.items() if model in self._models}

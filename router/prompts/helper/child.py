@@ -7,7 +7,6 @@ import resource
 import signal
 import sys
 from contextlib import suppress
-from importlib import import_module
 from typing import IO
 
 from msgspec.structs import replace
@@ -15,14 +14,13 @@ from msgspec.structs import replace
 from router.prompts.bodies.opening import open_body
 from router.prompts.call import Call, UnsafeBodyError
 from router.prompts.files import ModelSpec, describe, locate
-from router.prompts.helper.wire import OPEN_SECS, PENDING, Describe, Prepare, Read, receive, send
+from router.prompts.helper.wire import OPEN_SECS, PENDING, Describe, Read, receive, send
 from router.prompts.models import ByName, Caches, Model
 from router.prompts.pace import Pace
 from router.prompts.reading import add_text, add_tokens, begin_call, check_salting
 
 MAX_MEMORY_BYTES = 3 << 30
 _DESCRIBE_CPU_SECS = 40
-_LOADING_MODULES = ("huggingface_hub._snapshot_download", "tokenizers", "fastokens")
 
 
 def main() -> None:
@@ -39,14 +37,8 @@ def _alarm(secs: float) -> None:
     signal.setitimer(signal.ITIMER_REAL, secs)
 
 
-def _prepare() -> None:
-    gc.disable()  # it has one job to live for
-    for name in _LOADING_MODULES:
-        with suppress(ImportError):
-            import_module(name)
-
-
 def _describe(job: Describe) -> ModelSpec | str:
+    gc.disable()  # it has one job to live for
     _alarm(job.secs)
     try:
         file = locate(job.source)
@@ -66,9 +58,7 @@ class _Helper:
     async def serve(self, jobs: IO[bytes]) -> None:
         while True:
             job, blobs = receive(jobs)
-            if isinstance(job, Prepare):
-                _prepare()
-            elif isinstance(job, Describe):
+            if isinstance(job, Describe):
                 send(self._replies, _describe(job))
             elif isinstance(job, Read):
                 await self._read(job, blobs.pop())

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from router.prompts.bodies.opening import Splice
 from router.prompts.call import Call, UnsafeBodyError
 from router.prompts.files import ModelSpec
-from router.prompts.helper.wire import OPEN_SECS, PENDING, Describe, Prepare, Read, receive, send
+from router.prompts.helper.wire import OPEN_SECS, PENDING, Describe, Read, receive, send
 from router.prompts.models import ByName
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from router.prompts.helper.child import main; main()"
@@ -26,7 +26,6 @@ _QUIET = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 _MOST_WAIT_SECS = 2 * OPEN_SECS
-_PREPARED_SECS = 10.0
 
 
 class Wait(NamedTuple):
@@ -76,13 +75,8 @@ class Helper:
         self._closed = False
         self._built_at = -inf
 
-    def prepare(self) -> None:
-        """Starts the process for a `describe` that may come soon. It is ended if none does."""
-        self._thread.submit(lambda: self._running().send(Prepare()))
-        asyncio.get_running_loop().call_later(_PREPARED_SECS, self._rest)
-
-    async def describe(self, job: Describe) -> ModelSpec | str:
-        return await asyncio.wrap_future(self._thread.submit(self._describe, job))
+    def describe(self, job: Describe) -> asyncio.Future[ModelSpec | str]:
+        return asyncio.wrap_future(self._thread.submit(self._describe, job))
 
     async def read(self, job: Read, body: list[bytes], specs: ByName[ModelSpec], wait: Wait) -> Call:
         """Waits for the edits and the text however late they are, and for the tokens as `wait` says."""
@@ -107,10 +101,6 @@ class Helper:
             self._kill()
             self._thread.submit(self._discard)
             self._thread.shutdown(wait=False)
-
-    def _rest(self) -> None:
-        if not self._closed:
-            self._thread.submit(self._discard)
 
     def _secs_left(self, wait: Wait) -> float:
         """The wait begins anew once a tokenizer is built, or each process's first prompt would be late."""

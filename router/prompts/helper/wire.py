@@ -13,10 +13,6 @@ OPEN_SECS = 30
 """For opening one body and making its text, which cannot be skipped."""
 
 
-class Prepare(NamedTuple):
-    """A `Describe` is likely to follow. Not answered."""
-
-
 class Describe(NamedTuple):
     """Answered with a ModelSpec, or with one line that says why there is none."""
 

@@ -9,10 +9,12 @@ from random import Random
 
 import psutil
 import pytest
+from huggingface_hub import try_to_load_from_cache
 
 from router.prompts import pace
 from router.prompts import reader as readers
 from router.prompts.call import Salting, UnsafeBodyError
+from router.prompts.files import locate
 from router.prompts.helper import parent
 from router.prompts.reader import PromptReader
 from tests.support.prompts import (
@@ -64,17 +66,27 @@ async def test_load(tmp_path):
     reader.close()
 
 
-@pytest.mark.parametrize("in_time", [True, False])
-async def test_a_loader_started_early_is_used_or_else_ended(tmp_path, monkeypatch, in_time):
-    monkeypatch.setattr(parent, "_PREPARED_SECS", 600 if in_time else 0.5)
-    (loader := parent.Helper()).prepare()
-    early = psutil.Process(eventually(lambda: loader._process)._popen.pid)
-    if not in_time:
-        await eventually_async(lambda: is_gone(early))
-    reader = PromptReader(chat_template=AGENT, loader=loader)
-    assert await reader.load(["m"], str(saved_tokenizer(tmp_path))) is None
-    assert is_gone(early)
+async def test_a_tokenizer_that_was_foreseen_is_read_once(tmp_path):
+    reader, file = PromptReader(chat_template=AGENT), saved_tokenizer(tmp_path)
+    reader.foresee(str(file))
+    await eventually_async(reader._foreseen[str(file)].done)
+    (tmp_path / "tokenizer.json").unlink()
+    assert await reader.load(["m"], str(file)) is None
+    assert "there is no" in await reader.load(["other"], str(file), 100)
     reader.close()
+
+
+def test_a_hub_name_is_found_where_the_library_finds_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: tmp_path / "download")
+    home = tmp_path / "models--a--b"
+    for folder in ("refs", "snapshots/123abc", "../download"):
+        (home / folder).mkdir(parents=True)
+    (tmp_path / "download/tokenizer.json").touch()
+    for file in ("refs/main", "snapshots/123abc/tokenizer.json", "snapshots/123abc/tokenizer_config.json"):
+        assert locate("a/b") == tmp_path / "download/tokenizer.json"
+        (home / file).write_text("123abc")
+    assert str(locate("a/b")) == try_to_load_from_cache("a/b", "tokenizer.json", cache_dir=tmp_path)
 
 
 async def test_the_helper_reads_as_the_loop_does_and_is_replaced_if_it_dies(monkeypatch):
