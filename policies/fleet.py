@@ -75,7 +75,8 @@ class Fleet:
         booking = Booking(job, target, match, cache.place(job.prompt, now, match), now, new)
         booking.work = speeds.work(target, new, match.cached)
         if target.prefilling:
-            booking.ahead = max(0.0, target.busy_until - now) / speeds.work(target, 1, 0)
+            backlog = target.busy_until - now
+            booking.ahead = backlog / speeds.work(target, 1, 0) if backlog > 0 else 0.0
         booking.squeezed = target.sequences > 0 and 0 < cache.capacity < cache.pinned + target.overhead
         target.start(booking, now, mirror=mirror)
         return booking

@@ -1,22 +1,22 @@
 """Block keys: our own names for prompt prefixes, the same on every router and publisher."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from struct import Struct
 from typing import Protocol, TypeAlias
 
 import msgspec
-from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
+from xxhash import xxh3_64_intdigest
 
 from policies.index.recent import Recent
 
 KEY_VERSION = 1
 TOKEN_BYTES = 4
 SPAN_BLOCKS = 128
-STEP_SPANS = 32
-_MOST_CUT = 512
-"""Blocks cut in one call. A cutter takes memory for each."""
+LONG_SPAN_BLOCKS = 512
+"""Also the most that are cut in one call. A cutter takes memory for each."""
+STEP_BLOCKS = 4096
 
 Keys: TypeAlias = "array[int]"
 """Unsigned 64-bit keys, one for each whole block. A key stands for its block and all before it."""
@@ -27,6 +27,10 @@ def root_key(adapter: str | None = None, salt: str | None = None, *, text: bool 
     return xxh3_64_intdigest(msgspec.msgpack.encode((KEY_VERSION, adapter, salt, text)))
 
 
+next_key: Callable[[bytes, int], int] = xxh3_64_intdigest
+"""A block's key, from its packed tokens and its parent's key."""
+
+
 def chain(parent: int, tokens: bytes, block_size: int, lookahead: int = 0) -> Keys:
     """The keys of the whole blocks in `tokens`, which are packed as unsigned 32-bit little-endian.
 
@@ -35,40 +39,49 @@ def chain(parent: int, tokens: bytes, block_size: int, lookahead: int = 0) -> Ke
     """
     step = block_size * TOKEN_BYTES
     count = len(tokens) // step
-    if lookahead or count > _MOST_CUT:
+    if lookahead:
         width = step + lookahead * TOKEN_BYTES
-        blocks: Iterable[bytes] = (tokens[at : at + width] for at in range(0, len(tokens) - width + 1, step))
+        blocks: Sequence[bytes] = [tokens[at : at + width] for at in range(0, len(tokens) - width + 1, step)]
+        pack = Struct(f"{len(blocks)}N").pack
+    elif count <= LONG_SPAN_BLOCKS:
+        cut, pack = _cutter(step, count)
+        blocks = cut(tokens)
     else:
-        blocks = _cutter(step, count)(tokens)
-    keys = [parent]
-    keys += map(xxh3_64_intdigest, blocks, keys)  # reads the list as it grows: each key seeds the next
-    return array("Q", keys[1:])
+        keys, stride = array("Q"), LONG_SPAN_BLOCKS * step
+        for at in range(0, count * step, stride):
+            keys += chain(keys[-1] if at else parent, tokens[at : at + stride], block_size)
+        return keys
+    links = [parent]
+    links += map(next_key, blocks, links)  # reads the list as it grows: each key seeds the next
+    del links[0]
+    return array("Q", pack(*links))
 
 
 @lru_cache(256)
-def _cutter(step: int, count: int) -> Callable[[bytes], tuple[bytes, ...]]:
-    return Struct(f"{step}s" * count).unpack_from
+def _cutter(step: int, count: int) -> tuple[Callable[[bytes], tuple[bytes, ...]], Callable[..., bytes]]:
+    """To cut the blocks, and to pack their keys: `N` takes less than half the time of `Q`."""
+    return Struct(f"{step}s" * count).unpack_from, Struct(f"{count}N").pack
 
 
-_spans: Recent[int, bytes] = Recent(8192)
-"""Packed keys by a digest of (parent, a span's tokens): at most 20 MB, for two million blocks."""
+_spans: dict[int, Recent[int, bytes]] = {LONG_SPAN_BLOCKS: Recent(2048), SPAN_BLOCKS: Recent(1024)}
+"""By length, packed keys by a digest of (parent, a span's tokens): at most 20 MB, for two million blocks."""
 
 
 def _chain_by_spans(parent: int, tokens: bytes, block_size: int, lookahead: int) -> Keys:
     """`chain`, with one hash for each span that an earlier prompt had too."""
-    step = SPAN_BLOCKS * block_size * TOKEN_BYTES
-    width = step + lookahead * TOKEN_BYTES
-    keys = array("Q")
-    view = memoryview(tokens)
-    at = 0
-    while at + width <= len(tokens):
-        digest = xxh3_128_intdigest(view[at : at + width], parent)
-        span = _spans.get(digest) or chain(parent, tokens[at : at + width], block_size, lookahead).tobytes()
-        _spans.put(digest, span)
-        keys.frombytes(span)
-        parent = keys[-1]
-        at += step
-    return keys + chain(parent, tokens[at:], block_size, lookahead)
+    keys, view, at = array("Q"), memoryview(tokens), 0
+    for blocks, known in _spans.items():
+        step = blocks * block_size * TOKEN_BYTES
+        width = step + lookahead * TOKEN_BYTES
+        while at + width <= len(tokens):
+            digest = xxh3_64_intdigest(view[at : at + width], parent)
+            span = known.get(digest) or bytes(chain(parent, tokens[at : at + width], block_size, lookahead))
+            known.put(digest, span)
+            keys.frombytes(span)
+            parent = keys[-1]
+            at += step
+    keys += chain(parent, tokens[at:], block_size, lookahead)
+    return keys
 
 
 class Prompt(Protocol):
@@ -98,8 +111,8 @@ class TokenPrompt:
         self._keys: dict[int | tuple[int, int], Keys] = {}
 
     def prepare(self, block_size: int) -> Iterator[None]:
-        """Work out `keys` in steps of about a millisecond, so that the caller can do other work between."""
-        keys, step = array("Q"), STEP_SPANS * SPAN_BLOCKS * block_size * TOKEN_BYTES
+        """Work out `keys` in steps of under a millisecond, so that the caller can do other work between."""
+        keys, step = array("Q"), STEP_BLOCKS * block_size * TOKEN_BYTES
         for at in range(0, len(self.tokens), step):
             keys += _chain_by_spans(
                 keys[-1] if keys else self.root, self.tokens[at : at + step], block_size, 0
@@ -107,13 +120,11 @@ class TokenPrompt:
             yield
         self._keys[block_size] = keys
 
-    def keys(self, block_size: int) -> Keys:
-        return self._keys.get(block_size) or self.keys_ahead(block_size, 0)
-
-    def keys_ahead(self, block_size: int, lookahead: int) -> Keys:
-        """As `keys`, where each also covers the `lookahead` tokens after its block."""
+    def keys(self, block_size: int, lookahead: int = 0) -> Keys:
+        """Each key also covers the `lookahead` tokens after its block."""
         cut = (block_size, lookahead) if lookahead else block_size
-        if cut not in self._keys:
+        keys = self._keys.get(cut)
+        if keys is None:
             make = chain if self.length < SPAN_BLOCKS * block_size else _chain_by_spans
-            self._keys[cut] = make(self.root, self.tokens, block_size, lookahead)
-        return self._keys[cut]
+            keys = self._keys[cut] = make(self.root, self.tokens, block_size, lookahead)
+        return keys

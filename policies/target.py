@@ -121,7 +121,7 @@ class Target:
         self.intake += booking.new_tokens
         self.sequences += job.sequences
         self.context += job.prompt.length + job.extra_tokens
-        self.busy_until = booking.due = max(self.busy_until, now) + booking.work
+        self.busy_until = booking.due = (self.busy_until if self.busy_until > now else now) + booking.work
         self.worked = booking.worked = self.worked + booking.work
         self.witness = None
 
@@ -187,7 +187,8 @@ class Target:
         if not prefilling:
             self.busy_until = now
         elif booking.first_output is None:
-            self.busy_until -= min(booking.work, max(0.0, booking.due - now))
+            if (left := booking.due - now) > 0:
+                self.busy_until -= left if left < booking.work else booking.work
         else:
             # The engine takes prompts in order, so what was booked after this one is what is left.
             self.busy_until = now + self.worked - booking.worked

@@ -7,14 +7,14 @@ import tracemalloc
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from heapq import heappop, heappush
-from itertools import count
+from itertools import count, cycle
 
 import numpy as np
 from pydantic import Field
 
 from loadgen.bench.index_events import BLOCK, Figures, events
 from policies.index.updates import Change, Group, Kind, Layout, Tier, Update
-from policies.index.view import CacheView
+from policies.index.view import CacheView, match_all
 from policies.jobs import Booking, Decision, Job, Outcome
 from policies.keys import TOKEN_BYTES, Keys, TokenPrompt, root_key
 from policies.pool import Pool, Tuning
@@ -23,6 +23,7 @@ from replica.command.options import Options, parse
 
 SYSTEM_TOKENS = 12_288
 TURN_TOKENS = 2_000
+OTHERS_TOKENS = 16_000
 REPLY_BLOCKS = 20
 SHORT_TOKENS = 256
 TOKENS_PER_SEC = 10_000
@@ -206,7 +207,6 @@ def routing(options: IndexOptions) -> Figures:
     pool = Pool(tuning=Tuning(max_hold_secs=3600))
     targets = [Target(f"replica-{number}") for number in range(options.targets)]
     replicas = [_Replica(target.cache, options.blocks) for target in targets]
-    views = [target.cache for target in targets]
     empty_pause = _collection_millis()
     for target, replica in zip(targets, replicas, strict=True):
         replica.fill(tokens, system, options.blocks, 4_000)
@@ -214,10 +214,16 @@ def routing(options: IndexOptions) -> Figures:
     while len(chat) // TOKEN_BYTES + 3 * TURN_TOKENS < options.prompt_tokens:
         chat += tokens.take(TURN_TOKENS)
         replicas[0].turn(tokens, chat, evictable=False)
-    clock = count(1.0)
+    clock, in_turn = count(1.0), cycle(replicas)
+
+    def rounds() -> Iterator[None]:
+        """Caches turn over meanwhile, so that no index can live off what it has worked out before."""
+        for _ in range(options.rounds):
+            next(in_turn).serve(_prompt(system + tokens.take(OTHERS_TOKENS)))
+            yield
 
     def later_turns(keyed: bool = False) -> Iterator[TokenPrompt]:
-        for _ in range(options.rounds):
+        for _ in rounds():
             so_far = chat + tokens.take(TURN_TOKENS)
             replicas[0].turn(tokens, so_far, evictable=True)
             prompt = _prompt(so_far + tokens.take(options.prompt_tokens - len(so_far) // TOKEN_BYTES))
@@ -226,12 +232,11 @@ def routing(options: IndexOptions) -> Figures:
             yield prompt
 
     def first_turns() -> Iterator[TokenPrompt]:
-        for _ in range(options.rounds):
+        for _ in rounds():
             yield _prompt(system + tokens.take(options.prompt_tokens - SYSTEM_TOKENS))
 
-    def match_all(prompt: TokenPrompt) -> None:
-        for view in views:
-            view.match(prompt)
+    def match(prompt: TokenPrompt) -> None:
+        match_all(targets, prompt)
 
     def keys(prompt: TokenPrompt) -> None:
         prompt.keys(BLOCK)
@@ -240,15 +245,15 @@ def routing(options: IndexOptions) -> Figures:
     gc.freeze()  # as the router does once it has started
     figures |= _micros("keys, later turn", later_turns(), keys)
     figures |= _micros("keys, first turn", first_turns(), keys)
-    figures |= _micros("match on all targets", later_turns(keyed=True), match_all)
+    figures |= _micros("match on all targets", later_turns(keyed=True), match)
     figures |= _decisions("later turn", pool, later_turns(), clock)
     figures |= _decisions("first turn", pool, first_turns(), clock)
     figures |= _overloaded(
         pool, options.held, lambda: _prompt(system + tokens.take(TURN_TOKENS)), later_turns(), next(clock)
     )
     for replica in replicas[1:]:
-        replica.serve(_prompt(chat))
-    return figures | _micros("match when all targets hold it", later_turns(keyed=True), match_all)
+        replica.serve(_prompt(chat), evictable=False)
+    return figures | _micros("match when all targets hold it", later_turns(keyed=True), match)
 
 
 def short_prompts(options: IndexOptions) -> Figures:

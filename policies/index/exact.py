@@ -8,9 +8,24 @@ from policies.keys import Keys
 
 MIN_EVICTIONS = 4096
 """Evicted keys remembered, beyond as many as the GPU holds."""
+_NONE = KeySet()
 
 
 class Holdings:
+    __slots__ = (
+        "_evicted",
+        "_groups",
+        "_layout",
+        "blocks",
+        "deepest",
+        "evictions",
+        "full",
+        "gpu",
+        "sole",
+        "sparse",
+        "stores",
+    )
+
     def __init__(self) -> None:
         self.deepest = Tier.GPU
         """The lowest tier that events have named."""
@@ -21,8 +36,10 @@ class Holdings:
         """Keys that have come to the GPU and left it, ever."""
         self.full: list[list[KeySet]] = []
         """For each full-attention group, its keys by tier."""
-        self.gpu = [KeySet()]
+        self.gpu = [_NONE]
         """The GPU's part of `full`; until there is one, an empty set."""
+        self.sole = _NONE
+        """The one set in `gpu` while there is no other group or tier; else an empty set."""
         self.sparse: list[tuple[int, list[KeySet]]] = []
         """For each window or state group: the blocks that a hit needs before its end, and its keys."""
         self._groups: dict[int, list[KeySet]] = {}
@@ -38,7 +55,8 @@ class Holdings:
             else:
                 needed = -(-(group.window - 1) // layout.block_size) if group.kind is Kind.WINDOW else 1
                 self.sparse.append((max(needed, 1), self._tiers(index)))
-        self.gpu = [tiers[Tier.GPU] for tiers in self.full] or [KeySet()]
+        self.gpu = [tiers[Tier.GPU] for tiers in self.full] or [_NONE]
+        self.sole = _NONE if len(layout.groups) > 1 or self.deepest else self.gpu[0]
 
     def clear(self) -> None:
         self._groups = {}
@@ -57,7 +75,7 @@ class Holdings:
             held.discard(keys)
         self.blocks[tier] += held.size - before
         if tier:
-            self.deepest = max(self.deepest, tier)
+            self.deepest, self.sole = max(self.deepest, tier), _NONE
         elif present:
             self.stores += len(keys)
         else:

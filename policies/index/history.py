@@ -52,6 +52,8 @@ class Run(Struct, gc=False, eq=False):
 
 
 class History:
+    __slots__ = ("_idle", "capacity", "pinned", "runs", "size", "splits", "states")
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         """In blocks, as are `size` and `pinned`."""
@@ -73,15 +75,27 @@ class History:
             path.append((run, at))
         return path
 
+    def ends_by(self, keys: Keys, blocks: int) -> bool:
+        """Whether it is plain that no run holds both the last of a prompt's first `blocks` and more."""
+        at = 0
+        while at < blocks and (run := self.runs.get(keys[at])):
+            at += run.blocks
+            if at > blocks or keys[at - 1] != run.last:
+                return False
+        return True
+
     def pin(self, keys: Keys, now: float) -> list[Run]:
         """Returns the runs that cover the prompt."""
         runs, at, stop = [], 0, len(keys)
         while at < stop:
             run = self.runs.get(first := keys[at])
             if run is None:
-                run = self.runs[first] = Run(first, keys[-1], keys[at:].tobytes(), stop - at, now)
-                self.size += run.blocks
-            elif (end := at + run.blocks) > stop or keys[end - 1] != run.last:
+                run = self.runs[first] = Run(first, keys[-1], keys[at:].tobytes(), stop - at, now, 1, 1)
+                self.size += stop - at
+                self.pinned += stop - at
+                runs.append(run)
+                break
+            if (end := at + run.blocks) > stop or keys[end - 1] != run.last:
                 run = self._split(run, run.parting(keys, at, stop) - at)
             elif not run.users:
                 del self._idle[run]

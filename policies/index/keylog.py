@@ -9,7 +9,7 @@ Position 0 ends a chain, and the key 0 is never held. A few keys are handled one
 
 from array import array
 from collections.abc import Sequence
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,7 +45,7 @@ class KeyLog:
         if 3 * (end + count) > 2 * self._mask or end > self.size * 5 // 4 + _SLACK:
             self._make_room(count)
             end = len(self._keys)
-        if count >= _MANY and _are_distinct(keys) and not self._positions(keys).any():
+        if count >= _MANY and _are_distinct(keys) and not np.count_nonzero(self._positions(keys)):
             self._append(keys, values)
             return []
         ours, older, heads, mask = self._keys, self._older, self._heads, self._mask
@@ -64,26 +64,35 @@ class KeyLog:
                 end += 1
         self.size += end - start
         if values:
-            self.values += without(values, known)
+            self.values += without(values, known) if known else values
         return known
 
-    def discard(self, keys: Keys) -> list[int]:
+    def discard(self, keys: Keys) -> Sequence[int]:
         """Returns the position that each had."""
-        positions: list[int] = []
         if len(keys) >= _MANY and _are_distinct(keys):
             found = self._positions(keys)
             _words(self._keys)[found] = 0
-            positions = found.tolist()
-        else:
-            ours, older, heads, mask = self._keys, self._older, self._heads, self._mask
-            for key in keys:
-                at = key and heads[key & mask]
-                while at and ours[at] != key:
-                    at = older[at]
-                ours[at] = 0
-                positions.append(at)
+            self.size -= int(np.count_nonzero(found))
+            return array("I", found.tobytes())
+        ours, older, heads, mask = self._keys, self._older, self._heads, self._mask
+        positions = []
+        for key in keys:
+            at = key and heads[key & mask]
+            while at and ours[at] != key:
+                at = older[at]
+            ours[at] = 0
+            positions.append(at)
         self.size -= len(positions) - positions.count(0)
         return positions
+
+    def pop(self, keys: Keys) -> tuple[Keys, Keys]:
+        """Remove keys from a map. Returns those that it held, and their values."""
+        size, positions, values = self.size, self.discard(keys), self.values
+        if size - self.size < len(keys):
+            keys, positions = array("Q", compress(keys, positions)), list(filter(None, positions))
+        if isinstance(positions, array):
+            return keys, array("Q", _words(values).take(_links(positions)).tobytes())
+        return keys, array("Q", [values[at] for at in positions])
 
     def oldest(self, count: int) -> Keys:
         """Those that have been longest where they are, which is since they came if none has been removed."""
@@ -124,7 +133,7 @@ class KeyLog:
         slots, places = order >> 32, order.astype(np.uint32)
         links = heads.take(slots)
         np.copyto(links[1:], places[:-1], where=slots[1:] == slots[:-1])
-        np.maximum.at(heads, slots, places)
+        heads[slots] = places  # the last of equal slots stays
         self._keys += keys
         self._older.frombytes(links.tobytes())
         _links(self._older)[places] = links
@@ -177,13 +186,14 @@ class KeyLog:
 
 
 def without(keys: Keys, indexes: Sequence[int]) -> Keys:
-    return array("Q", np.delete(_words(keys), indexes).tobytes()) if indexes else keys
+    return array("Q", np.delete(_words(keys), indexes).tobytes())
 
 
 def _are_distinct(keys: Keys) -> bool:
     """And none is 0."""
-    ordered = np.sort(_words(keys))
-    return bool(ordered[0] and (ordered[1:] != ordered[:-1]).all())
+    ordered = _words(keys).copy()
+    ordered.sort()
+    return bool(ordered[0]) and not np.count_nonzero(ordered[1:] == ordered[:-1])
 
 
 def _words(words: Keys) -> NDArray[np.uint64]:

@@ -1,7 +1,8 @@
 """A set of keys that finds a prompt's longest held prefix without looking each block up.
 
 Keys lie in the order they came, so a stored prompt is a stretch of the log that one comparison checks.
-One lookup finds where a stretch starts, and a removal breaks it.
+One lookup finds where a stretch starts, and a removal breaks it. A prefix that was found whole, such as a
+system prompt, is not checked again until a key near one of its own goes or moves.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,8 @@ _LONG = 256
 """A stretch that is always worth its lookup."""
 _SCATTERED = 1024
 """Keys in short stretches, in one chain, that make it worth gathering."""
-_NOTHING = (0, 0, 0)
+_MOST_WHOLE = 128
+_PAGE_BITS = 6
 
 _parting = 0
 """Where a prompt last left a chain. Only a guess at the next: targets tend to share the same prefixes."""
@@ -41,59 +43,61 @@ def agreeing(ours: Sequence[int], shift: int, theirs: Keys, start: int, stop: in
 
 
 class KeySet(KeyLog):
-    __slots__ = ("_whole",)
+    __slots__ = ("_pages", "whole")
 
     def __init__(self) -> None:
         super().__init__()
-        self._whole = _NOTHING
-        """(position, length, last key) of the prefix last found whole, such as a system prompt."""
+        self.whole: set[int] = set()
+        """The last keys of prefixes that were found whole."""
+        self._pages: set[int] = set()
+        """The parts of the log in which those lie."""
 
-    def discard(self, keys: Keys) -> list[int]:
+    def discard(self, keys: Keys) -> Sequence[int]:
         positions = KeyLog.discard(self, keys)
-        low, length, _ = self._whole
-        if length:
-            high = low + length
-            for at in positions:
-                if low <= at < high:
-                    self._whole = _NOTHING
+        if self.whole and not self._pages.isdisjoint([at >> _PAGE_BITS for at in positions]):
+            self._doubt()
         return positions
 
     def reach(self, keys: Keys, start: int, stop: int, guess: int = 0) -> int:
         """The index of the first of `keys[start:stop]` missing, or `stop`. A right `guess` saves time."""
-        low, known, last_key = self._whole
-        if start < known <= stop and keys[known - 1] == last_key:
-            start = known
-        else:
-            known = 0
+        guess, from_first = guess or _parting, not start
+        if start < guess <= stop and keys[guess - 1] in self.whole:
+            start, from_first = guess, True
+        if start < stop and (at := self.position(keys[start])):
+            return self._follow(keys, start, stop, guess, at, from_first)
+        return start
+
+    def _follow(self, keys: Keys, start: int, stop: int, guess: int, at: int, from_first: bool) -> int:
+        """`reach`, from a key that is held `at` that position. `from_first` if all before it are held."""
+        if len(self.whole) >= _MOST_WHOLE:
+            self._doubt()
+            from_first = not start
         ours, loose, hops = self._keys, start, 0
-        while start < stop:
-            key = keys[start]
-            at = self._heads[key & self._mask]
-            while at and ours[at] != key:
-                at = self._older[at]
-            if not at:
-                break
-            shift = at - start
-            end = len(ours) - shift
+        while at:
+            shift, end = at - start, len(ours) - at + start
             if end > stop:
                 end = stop
             if start < guess <= end and ours[shift + guess - 1] == keys[guess - 1]:
                 end = guess
-            elif start + 1 < end and ours[at + 1] != keys[start + 1]:
+            elif start + 1 == end or ours[at + 1] != keys[start + 1]:
                 end = start + 1
             else:
                 end = agreeing(ours, shift, keys, start, end)
             if end - start < _LONG:
                 hops += 1
-                is_whole = hops <= FEW and ours[at : shift + end] == keys[start:end]
+                # Where a reply begins and much is likely to follow, there is no use in trying one by one.
+                is_whole = hops <= FEW and (end > start + 1 or guess < end + _LONG // 2)
+                is_whole = is_whole and ours[at : shift + end] == keys[start:end]
             else:
                 loose = loose if hops else end
                 is_whole = bytes(memoryview(keys)[start:end]).startswith(memoryview(ours)[at : shift + end])
             if not is_whole:
                 return self._reach_scattered(keys, min(loose, start), stop)
-            if start == known and (not known or shift == low):
-                self._whole = (shift, end, keys[end - 1])
+            if from_first:
+                self._pages.update(range(at >> _PAGE_BITS, ((shift + end - 1) >> _PAGE_BITS) + 1))
+                self.whole.add(keys[end - 1])
             start = end
+            at = self.position(keys[start]) if start < stop else 0
         return start
 
     def last(self, keys: Keys, start: int, stop: int) -> int:
@@ -112,10 +116,13 @@ class KeySet(KeyLog):
         count = len(positions) if positions.all() else int(positions.argmin())
         if count > _SCATTERED and positions[count - 1] != positions[0] + count - 1:
             self._renew(keys[start : start + count], positions[:count])
-            if positions[:count].min() < sum(self._whole[:2]):
-                self._whole = _NOTHING
+            self._doubt()
         return start + count
 
     def _make_room(self, count: int) -> None:
         super()._make_room(count)
-        self._whole = _NOTHING
+        self._doubt()
+
+    def _doubt(self) -> None:
+        self.whole.clear()
+        self._pages.clear()

@@ -8,7 +8,8 @@ Events answer for every prompt that they can. A placement answers for its prompt
 """
 
 from array import array
-from typing import NamedTuple, Self
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol, Self
 
 from policies.index.exact import Holdings
 from policies.index.history import History, Receipt
@@ -47,8 +48,54 @@ NO_KEYS: Keys = array("Q")
 _make = tuple.__new__  # a third of the cost of calling `Match`
 
 
+class Holder(Protocol):
+    @property
+    def cache(self) -> "Matcher": ...
+
+
+def match_all(targets: Iterable[Holder], prompt: Prompt) -> list[Match]:
+    """As `match` on each cache. It is quicker to see that one holds the same as another, and most do."""
+    matches: list[Match] = []
+    size = lookahead = exact = blocks = last = following = 0
+    usual = _MISS
+    for target in targets:
+        view = target.cache
+        if view.block_size != size or view.exact is not exact or (exact and view._lookahead != lookahead):
+            size, lookahead, exact, blocks = view.block_size, view._lookahead, view.exact, 0
+            keys, stop, told_keys, told = view._cut(prompt)
+            first = keys[0] if stop else 0
+        if not (told or first in view._history.runs or view._tails):
+            match = _MISS
+        elif blocks and view._holds_only(keys, blocks, last, following):
+            match = usual
+        else:
+            match = view._match(prompt, keys, stop, told_keys, told)
+            if told and not (lookahead or view._tails) and 0 < match.gpu == match.shared < told * size:
+                usual, blocks = match, match.gpu // size
+                last, following = keys[blocks - 1], keys[blocks]
+        matches.append(match)
+    return matches
+
+
 class Matcher:
-    """The half of `CacheView` that changes nothing. Lengths are in blocks until they enter a `Match`."""
+    """The half of `CacheView` that reads. Lengths are in blocks until they enter a `Match`.
+
+    A match on a large fleet mostly waits for memory, so what it touches is kept in slots.
+    """
+
+    __slots__ = (
+        "_epoch",
+        "_fork",
+        "_history",
+        "_holdings",
+        "_lookahead",
+        "_tails",
+        "block_size",
+        "complete",
+        "exact",
+        "hybrid",
+        "trust",
+    )
 
     def __init__(self) -> None:
         self.block_size = 16
@@ -65,25 +112,30 @@ class Matcher:
         self._holdings = Holdings()
         self._history = History(0)
         self._tails: Tails | None = None
+        self._fork = 0
+        """The last key of a prefix that events hold whole, and that no run of placements straddles."""
 
     def match(self, prompt: Prompt) -> Match:
-        size = self.block_size
-        keys = prompt.keys(size)
-        runs = self._history.runs
-        run = runs.get(keys[0]) if keys else None
-        if not (run or self.exact or self._tails):
-            return _MISS
-        # The engine always computes the last token, to have something to sample from.
+        keys, stop, told_keys, told = self._cut(prompt)
+        return self._match(prompt, keys, stop, told_keys, told)
+
+    def _cut(self, prompt: Prompt) -> tuple[Keys, int, Keys, int]:
+        """The prompt's keys and how many can hit, and then the same as `_told`."""
+        keys = prompt.keys(self.block_size)
         stop = len(keys)
-        if stop * size >= prompt.length:
-            stop = max(prompt.length - 1, 0) // size
-        told_keys, told = keys, stop if self.exact else 0
-        if told and (self._lookahead or prompt.exact_length < prompt.length):
-            told_keys, told = self._told(prompt, keys, stop)
+        # The engine always computes the last token, to have something to sample from.
+        if stop * self.block_size >= prompt.length:
+            stop = max(prompt.length - 1, 0) // self.block_size
+        told_keys, told = self._told(prompt, keys, stop) if self.exact else (keys, 0)
+        return keys, stop, told_keys, told
+
+    def _match(self, prompt: Prompt, keys: Keys, stop: int, told_keys: Keys, told: int) -> Match:
+        runs = self._history.runs
+        run = runs.get(keys[0]) if stop else None
 
         # Blocks that placements say are computed, that they can vouch for, and that are being computed.
         at = computed = shared = coming = unnamed = named = 0
-        while run and at < stop:
+        while run:
             end = at + run.blocks
             at = end if end <= stop and keys[end - 1] == run.last else run.parting(keys, at, stop)
             if run.waiting:
@@ -109,9 +161,18 @@ class Matcher:
         if self.hybrid or holdings.deepest or self._tails:
             match = self._by_tiers(keys, told_keys, told, shared, computed, coming)
             return self._with_tail(match, prompt, keys, self._tails) if self._tails else match
-        gpu = shared * size
-        cached = coming * size if coming > shared else gpu
+        gpu = shared * self.block_size
+        cached = coming * self.block_size if coming > shared else gpu
         return _make(Match, (gpu, 0, 0, cached - gpu, cached, cached)) if cached else _MISS
+
+    def _holds_only(self, keys: Keys, blocks: int, last: int, following: int) -> bool:
+        """Whether the hit is surely the first `blocks`, on the GPU. They end with the key `last`."""
+        held, history = self._holdings.sole, self._history
+        if last != self._fork:
+            if last not in held.whole or self.hybrid or self._tails or not history.ends_by(keys, blocks):
+                return False
+            self._fork = last
+        return not (following in history.runs or held.position(following))
 
     def _by_tiers(
         self, keys: Keys, told_keys: Keys, told: int, shared: int, computed: int, coming: int
@@ -140,7 +201,7 @@ class Matcher:
         """The prompt's keys as events cut them, and how many of the first `stop` events can speak for."""
         size, ahead = self.block_size, self._lookahead
         if ahead:
-            keys = prompt.keys_ahead(size, ahead) if isinstance(prompt, TokenPrompt) else NO_KEYS
+            keys = prompt.keys(size, ahead) if isinstance(prompt, TokenPrompt) else NO_KEYS
             return keys, max(min(stop, len(keys), (prompt.exact_length - ahead) // size), 0)
         told = prompt.exact_length // size
         return keys, told if told < stop else stop if stop > 0 else 0

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from policies.index.history import History, Receipt, Run
-from policies.index.matching import NO_KEYS, Match, Matcher
+from policies.index.matching import NO_KEYS, Match, Matcher, match_all
 from policies.index.tails import Tails
 from policies.index.trust import Cause
 from policies.index.updates import Layout, Tier, Update
 from policies.keys import Keys, Prompt, TokenPrompt
 
-__all__ = ["CacheView", "Match", "Placement"]
+__all__ = ["CacheView", "Match", "Placement", "match_all"]
 
 GRACE_SECS = 2.0
 """How long a computed prompt's events may take."""
@@ -53,6 +53,8 @@ class Placement(Struct, eq=False):
 
 
 class CacheView(Matcher):
+    __slots__ = ("_awaited", "_layout", "_listening", "_overdue", "capacity", "pinned")
+
     def __init__(self) -> None:
         super().__init__()
         self.capacity = 0
@@ -97,6 +99,8 @@ class CacheView(Matcher):
         evictions = holdings.evictions
         for change in update.changes:
             holdings.change(change)
+        if self._fork not in holdings.sole.whole:
+            self._fork = 0
         if self._awaited or self._overdue:
             self._find_announced(update)
         if update.complete is not None:
@@ -135,6 +139,7 @@ class CacheView(Matcher):
         history, keys = self._history, prompt.keys(self.block_size)
         if self.exact or self.hybrid:
             expected = expected or self.match(prompt)
+        self._fork = 0
         placement = Placement(history, keys, history.pin(keys, now), history.splits, [])
         if expected and self.hybrid:
             self._plan_states(placement, prompt, expected, now)
@@ -158,7 +163,7 @@ class CacheView(Matcher):
         history = self._history
         if placement.history is not history:
             return
-        placement.history = None
+        placement.history, self._fork = None, 0
         runs = placement.runs if placement.splits == history.splits else history.pinned_runs(placement.keys)
         if placement.receipt:
             if runs and runs[-1].receipt is placement.receipt:
@@ -325,7 +330,7 @@ class CacheView(Matcher):
             self._history = History(0)  # its keys were cut to another size
             self._stop_awaiting()
             self.pinned = 0
-        self.hybrid = hybrid
+        self.hybrid, self._fork = hybrid, 0
         self._history.capacity = (self.capacity or UNKNOWN_CAPACITY) // block_size
         self._history.trim()
 
@@ -333,7 +338,7 @@ class CacheView(Matcher):
         self._holdings.clear()
         self._stop_awaiting()
         self._epoch += 1
-        self.complete = False
+        self.complete, self._fork = False, 0
         self.trust.restart()
 
     def _drop_stale(self) -> None:

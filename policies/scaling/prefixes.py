@@ -12,6 +12,7 @@ from itertools import islice, takewhile
 from math import exp, expm1, inf
 
 from policies.index.recent import Recent
+from policies.index.turns import TurnEnds
 from policies.jobs import WARM_UP, Booking
 from policies.keys import TOKEN_BYTES, Keys, Prompt
 from policies.scaling.returns import SOON_SECS, ByUses, Returns
@@ -24,7 +25,6 @@ MAX_BYTES = 32 << 20
 MAX_AGE_SECS = 900.0
 MAX_NOTED = 6
 """Bookings read from a target in one look. Past that, they are a sample."""
-MAX_NEW_BLOCKS = 2048
 HEAT_SECS = 300.0
 LOOSE_TOKENS = 16
 """A chat template may rewrite so many of a prompt's last tokens in the next turn."""
@@ -88,6 +88,7 @@ class Prefixes:
     def __init__(self, *, keeps_tokens: bool = True) -> None:
         self._keeps_tokens = keeps_tokens
         self._shared, self._turns = _Table(), _Table()
+        self._ends = TurnEnds()
         self._began = inf
         self._looked_at = -inf
         self._unseen: list[tuple[Booking, bool]] = []
@@ -158,8 +159,7 @@ class Prefixes:
             return
         self._began = min(self._began, now)
         size, turns = target.cache.block_size, self._turns
-        newest = islice(reversed(keys), MAX_NEW_BLOCKS)
-        earlier = turns.take(next(filter(turns.__contains__, newest), None))
+        earlier = turns.take(self._ends.find(keys, turns))
         self._conversations.used()
         if earlier:
             self._conversations.returned(now - earlier.seen)
@@ -179,6 +179,7 @@ class Prefixes:
             earlier, stalls = None, 0
         if booking.tail is not None and (earlier or tokens > common):
             ours = ours and max(self._conversations.share, self._after_uses.share(uses)) > CONVERSATIONAL
+            self._ends.add(booking.tail, keys)
             turns.put(booking.tail, turn := _prefix(booking, ours, tokens, common))
             turn.uses, turn.stalls = uses, stalls
 

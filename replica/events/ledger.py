@@ -89,8 +89,9 @@ class Ledger:
             counters.broken_batches += 1
             raise
         counters.batches += 1
-        counters.broken_events += broken
-        counters.ignored_events += unknown
+        if broken or unknown:
+            counters.broken_events += broken
+            counters.ignored_events += unknown
 
         rest = iter(events)
         while (event := self._usual.take(rest, counters) if self._usual else next(rest, None)) is not None:

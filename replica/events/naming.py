@@ -5,9 +5,8 @@ from array import array
 from typing import Any
 
 import msgspec
-from xxhash import xxh3_64_intdigest
 
-from policies.keys import TOKEN_BYTES, Keys, chain, root_key
+from policies.keys import TOKEN_BYTES, Keys, chain, next_key, root_key
 from replica.events.shapes import Stored, StoredMap
 
 
@@ -20,10 +19,10 @@ def read_tokens(event: Stored) -> tuple[bytes, int]:
     ids = event.token_ids
     try:
         if type(ids[0]) is list:
-            ids = [pair[0] for pair in ids] + [ids[-1][1]]
+            ids = (*[pair[0] for pair in ids], ids[-1][1])
         elif type(event) is StoredMap and event.lookahead_token_ids:
-            ids = ids + event.lookahead_token_ids[-1]
-        return struct.pack(f"<{len(ids)}I", *ids), len(ids) - len(event.token_ids)
+            ids += tuple(event.lookahead_token_ids[-1])
+        return struct.Struct(f"<{len(ids)}I").pack(*ids), len(ids) - len(event.token_ids)
     except (struct.error, TypeError, LookupError):
         raise BadEventError("token ids are not unsigned 32-bit integers") from None
 
@@ -46,10 +45,8 @@ def keys_of(event: Stored, parent: int | None, tokens: bytes, lookahead: int) ->
     for block in range(len(event.block_hashes)):
         entry = extras[block] if block < len(extras) else None
         if entry and (media := [item for item in entry if not isinstance(item, str)]):
-            parent = xxh3_64_intdigest(msgspec.msgpack.encode(media), parent)
-        parent = xxh3_64_intdigest(
-            tokens[block * step : (block + 1) * step + lookahead * TOKEN_BYTES], parent
-        )
+            parent = next_key(msgspec.msgpack.encode(media), parent)
+        parent = next_key(tokens[block * step : (block + 1) * step + lookahead * TOKEN_BYTES], parent)
         keys.append(parent)
     return keys
 

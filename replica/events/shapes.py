@@ -3,7 +3,7 @@
 Unknown event types, map keys and trailing array items are ignored.
 """
 
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
@@ -23,7 +23,7 @@ class Stored(Struct, tag="BlockStored", gc=False):
 
     block_hashes: list[Hash]
     parent_block_hash: Hash | None = None
-    token_ids: list[Any] = []
+    token_ids: tuple[Any, ...] = ()
     """Ids, or (id, next id) pairs from SGLang under speculation."""
     block_size: Size = 0
     lora_id: int | None = None
@@ -87,16 +87,11 @@ REMOVALS = (Removed, _RemovedArray)
 Event: TypeAlias = Stored | Removed | Cleared
 
 
-class Batch(NamedTuple):
-    events: list[Any]
-    broken: int = 0
-    """Events of a known type that could not be read."""
-    unknown: int = 0
-
+Batch: TypeAlias = tuple[list[Any], int, int]
+"""The events, how many of a known type could not be read, and how many are of unknown types."""
 
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, TypeError, OverflowError)
 _TAGS = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
-_framing = Decoder(Raw)
 _batches = (Decoder(_MapBatch), Decoder(_ArrayBatch))
 _raw_batch = Decoder(_RawBatch)
 _map_event: Decoder[Event] = Decoder(StoredMap | Removed | Cleared)
@@ -105,11 +100,9 @@ _array_event: Decoder[Event] = Decoder(_StoredArray | _RemovedArray | _ClearedAr
 
 def decode(payload: bytes) -> Batch:
     try:
-        # Walk it first: a corrupt length would otherwise be allocated before it is found to be wrong.
-        _framing.decode(payload)
         for decoder in _batches:
             try:
-                return Batch(decoder.decode(payload).events)
+                return decoder.decode(payload).events, 0, 0
             except _UNREADABLE:
                 continue
         return _decode_each(_raw_batch.decode(payload).events)
@@ -129,4 +122,4 @@ def _decode_each(raw_events: list[Raw]) -> Batch:
                     events.append((_map_event if isinstance(fields, dict) else _array_event).decode(raw))
         except _UNREADABLE:
             broken += 1
-    return Batch(events, broken, unknown)
+    return events, broken, unknown

@@ -5,7 +5,7 @@ Stores and removals are collected, and reach the table together: many at once co
 
 from array import array
 from collections.abc import Iterable
-from itertools import compress, islice
+from itertools import islice
 from typing import TypeVar
 
 from msgspec import Struct
@@ -18,6 +18,7 @@ from policies.keys import Keys
 from replica.events.shapes import Hash
 
 MAX_WAITING = 16_384
+MAX_TIPS = 2048
 RETIRED = 4096
 _WORD = (1 << 64) - 1
 H = TypeVar("H")
@@ -74,7 +75,7 @@ class SavedShelf(Struct, array_like=True):
 
 
 class Shelf:
-    __slots__ = ("_changes", "_retired", "_spare", "came", "gone", "group", "held", "tier", "waiting")
+    __slots__ = ("_changes", "_retired", "_spare", "came", "gone", "group", "held", "tier", "tips", "waiting")
 
     def __init__(self, group: int, tier: Tier, retired: Retired) -> None:
         self.group, self.tier, self._retired = group, tier, retired
@@ -87,6 +88,8 @@ class Shelf:
         self.gone: list[Hash] = []
         self.came: dict[Hash, int] = {}
         """Not yet in `held`. They are taken to have come after all that are `gone`."""
+        self.tips: dict[Hash | None, int] = {}
+        """The keys of the last blocks of replies, which the next blocks will name as their parents."""
         self._changes: list[Change] = []
 
     def key(self, engine_hash: Hash) -> int:
@@ -128,16 +131,19 @@ class Shelf:
         if self.came:
             words, keys = _fold_all(list(self.came)), array("Q", list(self.came.values()))
             self.came.clear()
-            known = self.held.add(words, keys)
-            for index in () if self.tier else known:
-                self._spare[words[index]] = self._spare.get(words[index], 0) + 1
-            if keys := without(keys, known):
+            if known := self.held.add(words, keys):
+                keys = without(keys, known)
+                for index in () if self.tier else known:
+                    self._spare[words[index]] = self._spare.get(words[index], 0) + 1
+            if keys:
                 self._changes.append(Change(self.group, self.tier, True, keys))
 
     def bound(self, most: int) -> int:
         """Forget the oldest, with room to spare so that this is rare. Returns how many held blocks went."""
         if len(self.waiting) > MAX_WAITING:
             self.waiting = dict(islice(self.waiting.items(), len(self.waiting) - MAX_WAITING // 2, None))
+        if len(self.tips) > MAX_TIPS:
+            self.tips.clear()
         if self.held.size <= most:
             return 0
         oldest = self.held.oldest(self.held.size - most + most // 1024)
@@ -162,10 +168,8 @@ class Shelf:
         return shelf
 
     def _drop(self, words: Keys) -> None:
-        positions, values = self.held.discard(words), self.held.values
-        if not all(positions):
-            words = array("Q", compress(words, positions))
-        if keys := array("Q", [values[at] for at in positions if at]):
+        words, keys = self.held.pop(words)
+        if keys:
             self._retired.add(words, keys)
             self._changes.append(Change(self.group, self.tier, False, keys))
 

@@ -7,13 +7,11 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from xxhash import xxh3_64_intdigest
-
+from policies.keys import next_key
 from replica.events.counters import Counters
 from replica.events.shapes import REMOVALS, STORES, Stored
 from replica.events.shelf import Shelf
 
-_SHAPES = frozenset(STORES + REMOVALS)
 _NO_EXTRAS = ([None], None)
 
 
@@ -22,42 +20,44 @@ class Usual:
 
     def __init__(self, like: Stored, shelf: Shelf) -> None:
         """`like` is an attention event that went to `shelf` the long way."""
+        store = type(like)
+        self._shapes = store, REMOVALS[STORES.index(store)]
         self._like = like.medium, like.group_idx, like.kv_cache_spec_kind, like.block_size
         self._shelf = shelf
         self._pack = struct.Struct(f"<{like.block_size}I").pack
 
     def take(self, events: Iterator[Any], counters: Counters) -> Any:
         """Apply events until one is of another kind, and return that one; None at their end."""
+        store, removal = self._shapes
         medium, group, kind, size = self._like
-        shelf, came, gone = self._shelf, self._shelf.came, self._shelf.gone
-        stored = removed = 0
-        for event in events:
-            shape = type(event)
-            if shape not in _SHAPES or event.medium != medium or event.group_idx != group:
-                break
-            try:
-                (engine_hash,) = event.block_hashes
-                if engine_hash in came:
-                    break
-                if shape in REMOVALS:
+        shelf, pack = self._shelf, self._pack
+        came, gone, tips = shelf.came, shelf.gone, shelf.tips
+        stored, removed = len(came), len(gone)
+        try:
+            for event in events:
+                if type(event) is removal:
+                    (engine_hash,) = event.block_hashes
+                    if event.medium != medium or event.group_idx != group or engine_hash in came:
+                        return event
                     gone.append(engine_hash)
-                    removed += 1
                     continue
-                parent = event.parent_block_hash
                 if (
-                    parent is None
+                    type(event) is not store
+                    or event.medium != medium
+                    or event.group_idx != group
                     or event.block_size != size
                     or event.kv_cache_spec_kind != kind
                     or event.extra_keys not in _NO_EXTRAS
-                    or not (parent_key := came.get(parent) or shelf.key(parent))
                 ):
-                    break
-                came[engine_hash] = xxh3_64_intdigest(self._pack(*event.token_ids), parent_key)
-                stored += 1
-            except (ValueError, TypeError, struct.error):
-                break
-        else:
-            event = None
-        counters.stored += stored
-        counters.removed += removed
-        return event
+                    return event
+                (engine_hash,), parent = event.block_hashes, event.parent_block_hash
+                parent_key = tips.pop(parent, 0) or (parent is not None and shelf.key(parent))
+                if not parent_key or engine_hash in came:
+                    return event
+                came[engine_hash] = tips[engine_hash] = next_key(pack(*event.token_ids), parent_key)
+        except (ValueError, TypeError, struct.error):
+            return event
+        finally:
+            counters.stored += len(came) - stored
+            counters.removed += len(gone) - removed
+        return None

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from policies.keys import SPAN_BLOCKS, TokenPrompt, chain, root_key
+from policies.keys import LONG_SPAN_BLOCKS, SPAN_BLOCKS, TokenPrompt, chain, next_key, root_key
 from tests.support.index import prompt
 
 
@@ -21,18 +21,28 @@ def test_a_key_stands_for_its_whole_prefix():
 
 
 def test_lookahead_keys_wait_for_and_cover_the_next_tokens():
-    assert len(prompt([1, 2, 3, 4]).keys_ahead(2, 1)) == 1
-    assert prompt([1, 2, 3]).keys_ahead(2, 1) != prompt([1, 2, 4]).keys_ahead(2, 1)
+    assert len(prompt([1, 2, 3, 4]).keys(2, 1)) == 1
+    assert prompt([1, 2, 3]).keys(2, 1) != prompt([1, 2, 4]).keys(2, 1)
 
 
+@pytest.mark.parametrize("lookahead", [0, 1, 3])
+@pytest.mark.parametrize("length", [0, 1, 2, 5, 1024, 1025, 1027, 2100])
+def test_each_key_follows_from_the_one_before(length, lookahead):
+    tokens, keys = random.Random(length).randbytes(4 * length), [7]
+    for at in range(0, length - 1 - lookahead, 2):
+        keys.append(next_key(tokens[4 * at : 4 * (at + 2 + lookahead)], keys[-1]))
+    assert list(chain(7, tokens, 2, lookahead)) == keys[1:]
+
+
+@pytest.mark.parametrize("blocks", [SPAN_BLOCKS, LONG_SPAN_BLOCKS])
 @pytest.mark.parametrize(("block_size", "lookahead"), [(1, 0), (4, 0), (4, 1), (5, 3)])
-def test_remembered_spans_give_the_same_keys(block_size, lookahead):
-    draw, span = random.Random(1), SPAN_BLOCKS * block_size
+def test_remembered_spans_give_the_same_keys(block_size, lookahead, blocks):
+    draw, span = random.Random(1), blocks * block_size
     tokens = [7] * (4 * span)  # equal spans, so only the parent tells them apart
     for length in (span - 1, span, span + 1, span + lookahead, 2 * span, 3 * span + 2, 4 * span, 4 * span):
         for salt in (None, "a"):
             one = prompt(tokens[:length], salt=salt)
-            assert one.keys_ahead(block_size, lookahead) == chain(one.root, one.tokens, block_size, lookahead)
+            assert one.keys(block_size, lookahead) == chain(one.root, one.tokens, block_size, lookahead)
         tokens[draw.choice([span, draw.randrange(length)])] += 1
 
 

@@ -29,7 +29,8 @@ def test_behaves_as_a_dict_while_it_grows_and_is_swept(seed, monkeypatch):
             ]
             assert log.add(words(keys), words(values)) == left
         else:
-            assert [log.values[at] for at in log.discard(words(keys))] == [plain.pop(key, 0) for key in keys]
+            held = [(key, value) for key in keys if (value := plain.pop(key, 0))]
+            assert list(zip(*log.pop(words(keys)), strict=True)) == held
         assert log.size == len(plain)
     log.check_integrity()
     assert dict(zip(*log.items(), strict=True)) == plain

@@ -25,7 +25,9 @@ def test_behaves_as_a_set(seed):
         for chain in chains:
             start, stop = sorted([draw.choice([0, draw.randrange(len(chain))]), draw.randint(0, len(chain))])
             span = range(start, stop)
-            assert keys.reach(chain, start, stop) == next((i for i in span if chain[i] not in plain), stop)
+            reach = next((i for i in span if chain[i] not in plain), stop)
+            for guess in (0, 3, 40, 100, 300, reach):
+                assert keys.reach(chain, start, stop, guess) == reach
             assert keys.last(chain, start, stop) == next(
                 (i + 1 for i in span[::-1] if chain[i] in plain), start
             )
@@ -45,9 +47,25 @@ def test_a_scattered_chain_survives_being_gathered():
     assert keys.reach(chain, 701, 1400) == 1400
 
 
-def test_a_prefix_found_whole_is_checked_again_after_a_removal():
-    chain, keys = array("Q", range(1000, 1100)), KeySet()
+@pytest.mark.parametrize("gone", [0, 63, 64, 299, 300, 599])
+@pytest.mark.parametrize("others", [0, 5000])
+def test_a_prefix_found_whole_is_checked_again_after_a_removal(gone, others):
+    chain, keys = array("Q", range(1000, 1600)), KeySet()
+    for part in (chain[:300], array("Q", range(5000, 5500)), chain[300:]):
+        keys.add(part)
+    assert [keys.reach(chain, 0, 600, guess) for guess in (300, 600, 600)] == [600] * 3
+    for key in range(10_000, 10_000 + others, 100):  # the log is swept, and the chain moves
+        keys.add(passing := array("Q", range(key, key + 100)))
+        keys.discard(passing)
+    keys.discard(chain[gone : gone + 1])
+    assert [keys.reach(chain, 0, 600, guess) for guess in (300, 600)] == [gone] * 2
+
+
+def test_only_so_many_prefixes_are_remembered_as_whole():
+    chain, keys = array("Q", range(1000, 2000)), KeySet()
     keys.add(chain)
-    assert [keys.reach(chain, 0, stop) for stop in (50, 100, 100)] == [50, 100, 100]
-    keys.discard(chain[10:11])
-    assert keys.reach(chain, 0, 100) == 10
+    for stop in range(1, 1001):
+        assert keys.reach(chain, 0, stop, stop - 1) == stop
+        assert len(keys.whole) < 200
+    keys.discard(chain[:1])
+    assert keys.reach(chain, 0, 1000, 1000) == 0
