@@ -4,10 +4,12 @@ These are plain sockets watched by the event loop: `zmq.asyncio` cost more CPU t
 """
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncGenerator, Iterator
+from contextlib import suppress
 from enum import Enum, auto
 from functools import cache
-from itertools import count
+from itertools import count, islice
 from typing import NamedTuple, TypeAlias
 
 import zmq
@@ -21,7 +23,8 @@ REPLAY_TIMEOUT_SECS = 2.0
 _NEVER_DROPPED = 900  # ZMQ queues 1,000 messages for a peer unless told otherwise
 _BREAK_SECS = 0.05
 _END_OF_REPLAY = 2**64 - 1
-_READABLE = int(zmq.POLLIN)
+_READ_AHEAD = 32
+_READABLE, _DONTWAIT = int(zmq.POLLIN), int(zmq.DONTWAIT)
 _OPENED = zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED
 
 
@@ -96,6 +99,8 @@ class Stream:
             _OPENED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         )
         self._peers = 0
+        self._read: deque[Batch | Notice] = deque()
+        """Several are read at once, since asking both sockets costs half as much as applying a batch."""
         try:
             (self.socket.bind if bind else self.socket.connect)(source.endpoint)
         except zmq.ZMQError:
@@ -104,6 +109,8 @@ class Stream:
 
     async def receive(self, timeout: float) -> Batch | Notice | None:
         """None if nothing of interest came, which may be before the timeout."""
+        if self._read:
+            return self._read.popleft()
         ready = await _first_readable(timeout, self._monitor, self.socket)
         if ready is self._monitor:
             event = parse_monitor_message(self._monitor.recv_multipart())["event"]
@@ -111,16 +118,22 @@ class Stream:
                 return Notice.CONNECTED
             self._peers += 1 if event & _OPENED else -1
             return None if self._peers > 0 else Notice.DISCONNECTED
-        return (_batch(self.socket.recv_multipart()) or Notice.MALFORMED) if ready else None
+        if ready:
+            self._read += islice(self._waiting(), _READ_AHEAD)
+        return self._read.popleft() if self._read else None
 
     @property
     def has_more(self) -> bool:
-        return _readable(self.socket)
+        return bool(self._read) or _readable(self.socket)
 
     def queued(self) -> Iterator[Batch]:
-        while self.has_more:
-            if batch := _batch(self.socket.recv_multipart()):
-                yield batch
+        """What is left, after a notice."""
+        return (news for news in self._waiting() if isinstance(news, Batch))
+
+    def _waiting(self) -> Iterator[Batch | Notice]:
+        with suppress(zmq.Again):
+            while True:
+                yield _batch(self.socket.recv_multipart(_DONTWAIT)) or Notice.MALFORMED
 
     def close(self) -> None:
         self.socket.disable_monitor()

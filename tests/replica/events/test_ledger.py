@@ -183,6 +183,17 @@ def test_the_short_way_and_batches_settled_together_agree_with_the_long_way(seed
             assert quick.view.blocks() == slow.view.blocks()
 
 
+def test_replies_go_on_when_their_tips_have_been_forgotten(monkeypatch):
+    monkeypatch.setattr(shelf, "MAX_TIPS", 4)
+    index, chats = Index(), range(1, 11)
+    for block in range(4):
+        for chat in chats:
+            name = 10 * chat + block
+            index.tell(stored([name], [chat] * 4, name - 1 if block else None, 4))
+            assert all(len(one.tips) <= 4 for one in index.ledger._shelves.values())
+    assert [index.cached([chat] * 17) for chat in chats] == [16] * 10
+
+
 def test_sglang_pages_of_one_token_and_its_media():
     index = Index()
     pages = stored([-5, 6, -7], [1, 2, 3], block_size=1, session_id="s")
