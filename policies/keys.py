@@ -17,7 +17,10 @@ SPAN_BLOCKS = 128
 LONG_SPAN_BLOCKS = 512
 """Also the most that are cut in one call. A cutter takes memory for each."""
 STEP_BLOCKS = 4096
+_MEMOS = 16
+"""Each frees half of itself at once, which for a single one would take a millisecond."""
 
+Packed: TypeAlias = bytes | memoryview
 Keys: TypeAlias = "array[int]"
 """Unsigned 64-bit keys, one for each whole block. A key stands for its block and all before it."""
 
@@ -27,11 +30,11 @@ def root_key(adapter: str | None = None, salt: str | None = None, *, text: bool 
     return xxh3_64_intdigest(msgspec.msgpack.encode((KEY_VERSION, adapter, salt, text)))
 
 
-next_key: Callable[[bytes, int], int] = xxh3_64_intdigest
+next_key: Callable[[Packed, int], int] = xxh3_64_intdigest
 """A block's key, from its packed tokens and its parent's key."""
 
 
-def chain(parent: int, tokens: bytes, block_size: int, lookahead: int = 0) -> Keys:
+def chain(parent: int, tokens: Packed, block_size: int, lookahead: int = 0) -> Keys:
     """The keys of the whole blocks in `tokens`, which are packed as unsigned 32-bit little-endian.
 
     Under speculative decoding a block also depends on the `lookahead` tokens after it, and has no key
@@ -40,7 +43,7 @@ def chain(parent: int, tokens: bytes, block_size: int, lookahead: int = 0) -> Ke
     step = block_size * TOKEN_BYTES
     count = len(tokens) // step
     if lookahead:
-        width = step + lookahead * TOKEN_BYTES
+        tokens, width = bytes(tokens), step + lookahead * TOKEN_BYTES
         blocks: Sequence[bytes] = [tokens[at : at + width] for at in range(0, len(tokens) - width + 1, step)]
         pack = Struct(f"{len(blocks)}N").pack
     elif count <= LONG_SPAN_BLOCKS:
@@ -58,29 +61,32 @@ def chain(parent: int, tokens: bytes, block_size: int, lookahead: int = 0) -> Ke
 
 
 @lru_cache(256)
-def _cutter(step: int, count: int) -> tuple[Callable[[bytes], tuple[bytes, ...]], Callable[..., bytes]]:
+def _cutter(step: int, count: int) -> tuple[Callable[[Packed], tuple[bytes, ...]], Callable[..., bytes]]:
     """To cut the blocks, and to pack their keys: `N` takes less than half the time of `Q`."""
     return Struct(f"{step}s" * count).unpack_from, Struct(f"{count}N").pack
 
 
-_spans: dict[int, Recent[int, bytes]] = {LONG_SPAN_BLOCKS: Recent(2048), SPAN_BLOCKS: Recent(1024)}
+_spans: dict[int, list[Recent[int, bytes]]] = {
+    blocks: [Recent(size) for _ in range(_MEMOS)]
+    for blocks, size in ((LONG_SPAN_BLOCKS, 128), (SPAN_BLOCKS, 64))
+}
 """By length, packed keys by a digest of (parent, a span's tokens): at most 20 MB, for two million blocks."""
 
 
 def _chain_by_spans(parent: int, tokens: bytes, block_size: int, lookahead: int) -> Keys:
     """`chain`, with one hash for each span that an earlier prompt had too."""
-    keys, view, at = array("Q"), memoryview(tokens), 0
-    for blocks, known in _spans.items():
+    keys, rest = array("Q"), memoryview(tokens)
+    for blocks, memos in _spans.items():
         step = blocks * block_size * TOKEN_BYTES
         width = step + lookahead * TOKEN_BYTES
-        while at + width <= len(tokens):
-            digest = xxh3_64_intdigest(view[at : at + width], parent)
-            span = known.get(digest) or bytes(chain(parent, tokens[at : at + width], block_size, lookahead))
-            known.put(digest, span)
+        while len(part := rest[:width]) == width:
+            digest = xxh3_64_intdigest(part, parent)
+            memo = memos[digest % _MEMOS]
+            span = memo.get(digest) or chain(parent, part, block_size, lookahead).tobytes()
+            memo.put(digest, span)
             keys.frombytes(span)
-            parent = keys[-1]
-            at += step
-    keys += chain(parent, tokens[at:], block_size, lookahead)
+            parent, rest = keys[-1], rest[step:]
+    keys += chain(parent, rest, block_size, lookahead)
     return keys
 
 
