@@ -23,6 +23,10 @@ class Replies:
     def expected(self, most: int | None) -> float:
         return most if most and most < self.mean else self.mean
 
+    def left(self, tokens: int) -> float:
+        """What to expect of a reply beyond the tokens that it has. Long ones tend to go on."""
+        return self._left[min(tokens, LONGEST) >> BUCKET_BITS]
+
     def add(self, tokens: int) -> None:
         self._counts[min(tokens, LONGEST) >> BUCKET_BITS] += 1
         self._seen += 1
@@ -35,5 +39,10 @@ class Replies:
         # A little is left over at the end, so that no reply is ever longer than was thought possible.
         self.longer = [count / total for count in accumulate(reversed(self._counts), initial=1e-3)][:0:-1]
         self.mean = (sum(self.longer) - 0.5) * (1 << BUCKET_BITS)
+        beyond = reversed(list(accumulate(reversed(self.longer))))
+        left = (
+            (rest / share - 0.5) * (1 << BUCKET_BITS) for rest, share in zip(beyond, self.longer, strict=True)
+        )
+        self._left = list(accumulate(left, max))
         if total > MEMORY:
             self._counts = [count / 2 for count in self._counts]

@@ -4,15 +4,13 @@ from bisect import bisect
 from collections import OrderedDict
 from itertools import accumulate
 
-from policies.index.recent import Recent
+from policies.index.turns import TurnEnds
 from policies.keys import Keys
 
 MAX_TURNS = 32_768
 HORIZON_SECS = 1800.0
 LOOSE_TOKENS = 16, 96
 """So many of a prompt's last tokens may be different in its next turn: often, and at times."""
-SPAN = 128
-"""Blocks. Looking up every key of a long prompt would cost more than the rest of a decision."""
 MEMORY = 1000
 AGES = [2 ** (n / 2) for n in range(22)]
 SOON_SECS = 120.0
@@ -24,8 +22,7 @@ class Reuse:
         """The share of recent requests that continued one which had ended within `SOON_SECS`."""
         self.length = 0.0
         """Of their prompts, on average."""
-        self._ends: Recent[int, tuple[int, ...]] = Recent(MAX_TURNS)
-        """By a span's first key, the places in it where turns have had their tails, deepest first."""
+        self._ends = TurnEnds()
         self._turns: OrderedDict[int, float] = OrderedDict()
         """When each turn that nothing has continued yet ended, by its tail; oldest first."""
         self._gaps = [0.0] * (len(AGES) + 1)
@@ -34,17 +31,13 @@ class Reuse:
 
     def earlier_turn(self, keys: Keys) -> int | None:
         """The tail of the turn that a prompt continues."""
-        for start in range((len(keys) - 1) // SPAN * SPAN, -1, -SPAN):
-            for index in self._ends.get(keys[start]) or ():
-                if index < len(keys) and keys[index] in self._turns:
-                    return keys[index]
-        return None
+        return self._ends.find(keys, self._turns)
 
     def identify(
         self, keys: Keys, length: int, shared: int, block_size: int
     ) -> tuple[int | None, int | None]:
         """`earlier_turn`, and the prompt's own tail: a key that only its next turn should contain."""
-        earlier = self.earlier_turn(keys)
+        earlier = self._ends.find(keys, self._turns)
         # A chat that opens with a single block has no other to be known by.
         last = min(max((length - LOOSE_TOKENS[0]) // block_size, 1), len(keys))
         blocks = min(max((length - LOOSE_TOKENS[1]) // block_size, shared // block_size + 1), last)
@@ -62,14 +55,8 @@ class Reuse:
             self._summarize(now)
 
     def ended(self, tail: int, keys: Keys, now: float) -> None:
-        index = len(keys) - 1
-        while index >= 0 and keys[index] != tail:
-            index -= 1
-        if index < 0:  # another router's, whose keys were cut short
+        if not self._ends.add(tail, keys):
             return
-        first = keys[index // SPAN * SPAN]
-        ends = self._ends.get(first) or ()
-        self._ends.put(first, ends if index in ends else tuple(sorted((*ends, index), reverse=True)))
         turns = self._turns
         turns[tail] = now
         turns.move_to_end(tail)

@@ -6,6 +6,7 @@ from math import inf
 from policies.fleet import Fleet
 from policies.index.view import Match
 from policies.learning.replies import Replies
+from policies.learning.residents import Residents
 from policies.scheduler import slices
 from policies.scheduler.fairness import Fairness
 from policies.scheduler.goals import Goals
@@ -30,6 +31,8 @@ MISS = 2.0
 LOYALTY = 0.1
 ADAPTER = 0.1
 """In TTFT targets: a request that misses its targets, moving a conversation, and loading an adapter."""
+SETTLING = 32.0
+"""In TTFT targets under full pressure, for each GPU cache's worth of other conversations on a target."""
 HOT_COPIES = 2
 HOT_STREAMS = 6
 HOT_IMBALANCE = 4
@@ -43,9 +46,15 @@ MAX_SESSIONS = 100_000
 
 class Costs:
     def __init__(
-        self, fleet: Fleet, goals: Goals, replies: Replies, protection: Protection, fairness: Fairness
+        self,
+        fleet: Fleet,
+        goals: Goals,
+        replies: Replies,
+        protection: Protection,
+        fairness: Fairness,
+        residents: Residents,
     ) -> None:
-        self._fairness = fairness
+        self._fairness, self._residents = fairness, residents
         self._tuning, self._speeds = fleet.tuning, fleet.speeds
         self._goals, self._replies, self._protection = goals, replies, protection
         self._sessions: OrderedDict[int, str] = OrderedDict()
@@ -82,6 +91,18 @@ class Costs:
         ticket.least_delay = least
         if deepest or job.session is not None:
             self._price_leaving(ticket, warmest, deepest)
+        if self._residents.matter and self._goals.pressure:
+            self._price_settling(ticket, now)
+
+    def _price_settling(self, ticket: Ticket, now: float) -> None:
+        others, goals = self._residents.others(ticket.earlier, now), self._goals
+        dearness = SETTLING * goals.pressure * goals.ttft
+        for offer in ticket.offers:
+            target = offer.target
+            if target.cache.capacity:
+                offer.affinity += (
+                    dearness * target.decode_pace.factor * others.get(target, 0) / target.cache.capacity
+                )
 
     def _price_leaving(self, ticket: Ticket, warmest: Offer, deepest: int) -> None:
         goals, session = self._goals, ticket.job.session

@@ -1,16 +1,17 @@
 """Where a ticket is issued, priced and booked. It holds all that the scheduler knows, but no jobs."""
 
 from policies.fleet import Fleet
-from policies.index.view import Match
+from policies.index.view import Match, match_all
 from policies.jobs import Booking, Job
 from policies.learning.replies import Replies
+from policies.learning.residents import Residents
 from policies.learning.reuse import Reuse
 from policies.scheduler import slices
 from policies.scheduler.costs import Costs
 from policies.scheduler.fairness import Fairness
 from policies.scheduler.goals import Goals
 from policies.scheduler.planner import MARGIN, Planner
-from policies.scheduler.protection import Protection
+from policies.scheduler.protection import Protection, has_host_tier
 from policies.scheduler.risk import Risk
 from policies.scheduler.tickets import Offer, Ticket
 from policies.target import Target
@@ -28,10 +29,10 @@ class Desk:
         self.priced = 0
         """Offers priced so far."""
         self.goals, self.replies, self.reuse = Goals(fleet), Replies(), Reuse()
-        self.fairness = Fairness(fleet)
+        self.fairness, self.residents = Fairness(fleet), Residents()
         self.protection = Protection(fleet, self.goals, self.reuse)
         self.risk = Risk(fleet, self.goals, self.replies)
-        self.costs = Costs(fleet, self.goals, self.replies, self.protection, self.fairness)
+        self.costs = Costs(fleet, self.goals, self.replies, self.protection, self.fairness, self.residents)
         self.planner = Planner(fleet, self.goals, self.replies, self.protection, self.risk)
 
     def candidates(self, job: Job) -> list[Target]:
@@ -43,9 +44,13 @@ class Desk:
         return targets
 
     def issue(
-        self, job: Job, targets: list[Target], matches: list[Match], continues: bool, risk: Risk, now: float
+        self, ticket: Ticket, targets: list[Target], matches: list[Match], risk: Risk, now: float
     ) -> Ticket:
-        ticket = Ticket(job, continues, begun=_begun_on(job) is not None)
+        """Price a new ticket, and give it its place in time."""
+        job, residents = ticket.job, self.residents
+        # With no host tier, a conversation that pauses is soon evicted, and its `harm` says more.
+        residents.matter = self.protection.closed_loop and (residents.matter or has_host_tier(targets[0]))
+        ticket.begun = _begun_on(job) is not None
         self._quote(ticket, targets, matches, now)
         ticket.late = ticket.begun or now >= self.late_at(ticket)
         ticket.seconds = ticket.least_delay + self.decode_secs(job)
@@ -74,8 +79,7 @@ class Desk:
         """Get new offers, unless no target may take the job."""
         targets = self.candidates(ticket.job)
         if targets:
-            matches = [target.cache.match(ticket.job.prompt) for target in targets]
-            self._quote(ticket, targets, matches, now)
+            self._quote(ticket, targets, match_all(targets, ticket.job.prompt), now)
             self._review(ticket, self.risk, now)
         return bool(targets)
 
@@ -97,6 +101,8 @@ class Desk:
             job.slicing.first, job.slicing.end = job.slicing.first or booking, offer.slice_end
         else:
             booking = self.send(job, offer.target, offer.match, ticket.tail, now)
+        if self.residents.matter:
+            self.residents.settle(ticket.earlier, ticket.tail, offer.target, job.prompt.length, now)
         booking.late = ticket.late
         self.fairness.sent(job.tenant, ticket.seconds_of(offer))
         return booking

@@ -90,7 +90,7 @@ class Holding:
         if not self._desk.requote(ticket, now):
             return [Refusal(ticket.job, Reason.NO_TARGET)]
         self._planner.begin()
-        offer = self._planner.best(ticket, now)
+        offer = self._planner.stranded.soonest(ticket, self._planner.best(ticket, now))
         if self._max_hold and self.overload.is_lasting(now) and not self._can_start(ticket, offer, now):
             if ticket.job.max_hold is None:
                 self.overload.expired(now)

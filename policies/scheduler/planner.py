@@ -14,6 +14,7 @@ from policies.scheduler.goals import Goals
 from policies.scheduler.memory import needs, shortfall, size_of
 from policies.scheduler.protection import Protection
 from policies.scheduler.risk import Risk
+from policies.scheduler.stranded import Stranded
 from policies.scheduler.tickets import Offer, Ticket
 from policies.target import Target, Want
 
@@ -44,6 +45,7 @@ class Planner:
     def __init__(self, fleet: Fleet, goals: Goals, replies: Replies, protection: Protection, risk: Risk):
         self._fleet, self._goals, self._replies = fleet, goals, replies
         self._protection, self._risk = protection, risk
+        self.stranded = Stranded(fleet, goals, replies)
         self._claims: dict[Target, float] = {}
         """Prefill that waiting jobs intend for each target."""
         self._contested: dict[Target, tuple[int, str | None]] = {}
@@ -72,6 +74,8 @@ class Planner:
         cost = offer.cost + wait * (1 + CALM_WAIT * (1 - goals.pressure))
         if not ticket.late and now - ticket.job.arrived + wait + offer.delay > MARGIN * goals.ttft:
             cost += MISS * goals.ttft
+        elif ticket.late and ticket.continues:
+            cost += self.stranded.surcharge(ticket, offer, now)
         if offer.harm and self._is_harmful(ticket, offer, now):
             cost += FORBIDDEN
         return cost
@@ -125,6 +129,8 @@ class Planner:
     def defer(self, ticket: Ticket, offer: Offer, obstacle: Obstacle, now: float) -> float:
         """Note that the job waits for this offer. Returns when the obstacle may have gone by itself."""
         goals, target = self._goals, offer.target
+        if obstacle is Obstacle.MEMORY:
+            self.stranded.cramped_at[target] = now
         if obstacle is Obstacle.BACKLOG:
             claimed = self._claims.get(target, 0.0)
             ready = max(now, target.busy_until) + claimed + offer.delay

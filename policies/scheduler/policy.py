@@ -3,7 +3,7 @@
 from math import inf
 
 from policies.fleet import Fleet
-from policies.index.view import Match
+from policies.index.view import Match, match_all
 from policies.jobs import SERVED, WARM_UP, Booking, Decision, Job, Outcome, Reason, Refusal
 from policies.rules.base import Policy
 from policies.scheduler.costs import EVICTION, is_hot
@@ -41,12 +41,13 @@ class CacheAware(Policy):
             self._reuse.arrived(earlier, job.prompt.length, now)
         if warmest is not None and self._stays(job, targets, warmest, matches[warmest], earlier, now):
             booking = desk.send(job, targets[warmest], matches[warmest], tail, now)
+            if desk.residents.matter:
+                desk.residents.settle(earlier, tail, booking.target, job.prompt.length, now)
             if job.tenant and is_new:
                 desk.fairness.asked(job.tenant, booking.work + desk.decode_secs(job), now)
             return [booking]
 
-        ticket = desk.issue(job, targets, matches, earlier is not None, desk.risk, now)
-        ticket.tail = tail
+        ticket = desk.issue(Ticket(job, earlier, tail), targets, matches, desk.risk, now)
         if is_new:
             desk.fairness.asked(job.tenant, ticket.seconds, now)
             if ticket.late:
@@ -116,7 +117,10 @@ class CacheAware(Policy):
         desk.risk.changed(booking.target)
         if booking.job.tenant == WARM_UP:
             return
-        self._reuse.arrived(self._reuse.earlier_turn(booking.placement.keys), booking.job.prompt.length, now)
+        earlier = self._reuse.earlier_turn(booking.placement.keys)
+        self._reuse.arrived(earlier, booking.job.prompt.length, now)
+        if desk.residents.matter:
+            desk.residents.settle(earlier, booking.tail, booking.target, booking.job.prompt.length, now)
         desk.fairness.asked(booking.job.tenant, booking.work + desk.decode_secs(booking.job), now)
         if booking.late:
             self._goals.count(
@@ -128,6 +132,7 @@ class CacheAware(Policy):
 
     def removed(self, target: Target) -> None:
         self._desk.risk.changed(target)
+        self._planner.stranded.cramped_at.pop(target, None)
         for ticket in self._holding.queue.tickets.values():
             ticket.quoted_at = -inf
 
@@ -151,21 +156,21 @@ class CacheAware(Policy):
         Its home has the deepest match. Among equals only a job that adds little has one: the least used.
         """
         prompt = job.prompt
-        matches: list[Match] = []
+        matches = match_all(targets, prompt)
         deepest = shared = 0
         warmest, tied = None, False
-        for target in targets:
-            match = target.cache.match(prompt)
+        for index, match in enumerate(matches):
             if reach := match.shared:
                 shared = reach if reach > shared else shared
                 cached = match.cached
                 if cached > deepest:
-                    deepest, warmest, tied = cached, len(matches), False
+                    deepest, warmest, tied = cached, index, False
                 elif cached == deepest and warmest is not None:
-                    tied, other = True, targets[warmest]
-                    if (target.sequences, target.intake) < (other.sequences, other.intake):
-                        warmest = len(matches)
-            matches.append(match)
+                    tied = True
+                    if prompt.length - cached <= LITTLE_TOKENS:
+                        target, other = targets[index], targets[warmest]
+                        if (target.sequences, target.intake) < (other.sequences, other.intake):
+                            warmest = index
         if tied and (
             prompt.length - deepest > LITTLE_TOKENS
             or job.session is not None
@@ -200,10 +205,10 @@ class CacheAware(Policy):
 
     def _appraise(self, job: Job, targets: list[Target], now: float) -> Ticket:
         """A priced ticket that leaves no trace."""
-        matches, _, earlier, _ = self._identify(job, targets)
+        matches, _, earlier, tail = self._identify(job, targets)
         risk = Risk(self.fleet, self._goals, self._desk.replies)
         self._planner.begin()
-        return self._desk.issue(job, targets, matches, earlier is not None, risk, now)
+        return self._desk.issue(Ticket(job, earlier, tail), targets, matches, risk, now)
 
     def _may_hold(self, ticket: Ticket) -> bool:
         """Not on a guess, and not what the engine will turn down or has nothing to compute for."""

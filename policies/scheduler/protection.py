@@ -20,7 +20,7 @@ LIVE = 1.5
 """A token counts in full as live while its chance of reuse is over two thirds of a fresh one's."""
 HARMLESS = 0.6
 """Of the TTFT target."""
-PATIENCE = 100.0
+PATIENCE = 25.0
 """Seconds of waiting for each second of harm beyond that."""
 
 
@@ -53,7 +53,7 @@ class Protection:
         if not live:
             return 0.0
         live = min(live, tokens)
-        if cache.exact and cache.blocks()[Tier.HOST]:
+        if has_host_tier(target):
             return speeds.fetch(target, int(live), 0)
         return live * speeds.work(target, 1, int(reuse.length) // 2)
 
@@ -61,3 +61,7 @@ class Protection:
         """How long after its arrival a job may do this harm."""
         goals = self._goals
         return PATIENCE * goals.pressure * (harm - HARMLESS * goals.ttft)
+
+
+def has_host_tier(target: Target) -> bool:
+    return target.cache.blocks()[Tier.HOST] > 0

@@ -43,8 +43,10 @@ class Offer(Struct, eq=False, gc=False):
 
 class Ticket(Struct, eq=False):
     job: Job
-    continues: bool
-    """It is a later turn of a conversation."""
+    earlier: int | None
+    """The tail of the turn that it continues."""
+    tail: int | None
+    """The key by which its own next turn will be known."""
     offers: list[Offer] = field(default_factory=list)
     least_delay: float = 0.0
     quoted_at: float = 0.0
@@ -55,8 +57,6 @@ class Ticket(Struct, eq=False):
     """The offer that it last found no room in."""
     waits_for: Offer | None = None
     """The offer for which other routers' jobs should let it go first."""
-    tail: int | None = None
-    """The key by which its own next turn will be known."""
     late: bool = False
     """It can no longer get its first token in time."""
     begun: bool = False
@@ -72,6 +72,10 @@ class Ticket(Struct, eq=False):
     """When it must be sent or refused."""
     alarm: float = inf
     asleep: bool = False
+
+    @property
+    def continues(self) -> bool:
+        return self.earlier is not None
 
     def seconds_of(self, offer: Offer) -> float:
         """The part of `seconds` that taking the offer uses up."""

@@ -3,6 +3,7 @@ from random import Random
 import pytest
 
 from policies.learning.replies import BUCKET_BITS, Replies
+from policies.learning.residents import STAY_SECS, Residents
 from policies.learning.reuse import Reuse
 from tests.support.pools import job, make_pool, prompt, serve
 
@@ -46,3 +47,25 @@ def test_a_turn_is_known_by_its_next_however_much_that_adds(block_size):
             assert earlier == tail
             reuse.arrived(earlier, length, 0.0)
             reuse.ended(tail := next_tail, keys, 0.0)
+
+
+def test_a_reply_that_has_outlasted_the_short_ones_is_expected_to_go_on():
+    replies = Replies()
+    for n in range(1000):
+        replies.add(100 if n % 10 else 3000)
+    assert replies.left(0) == pytest.approx(replies.mean, rel=0.01)
+    assert replies.left(200) == pytest.approx(2800, rel=0.05)
+    assert replies.left(10**6) >= replies.left(200)
+
+
+def test_a_conversation_resides_once_where_its_latest_turn_went_until_it_is_stale():
+    residents, (here, there) = Residents(), make_pool(targets=2).targets
+    residents.settle(None, 1, here, 1000, 0.0)
+    residents.settle(None, 7, here, 500, 0.0)
+    residents.settle(1, 2, here, 1200, 10.0)
+    assert residents.others(None, 10.0) == {here: 1700}
+    assert residents.others(2, 10.0) == {here: 500}
+    residents.settle(2, 3, there, 1400, 100.0)
+    assert residents.others(None, 100.0) == {here: 500, there: 1400}
+    assert residents.others(None, STAY_SECS + 1) == {there: 1400}
+    assert residents.others(None, STAY_SECS + 101) == {}

@@ -4,7 +4,7 @@ import pytest
 
 from policies.index.updates import Change, Group, Kind, Layout, Tier, Update
 from policies.target import Gauges
-from tests.support.pools import finish, job, make_pool, prompt, send, serve, taught
+from tests.support.pools import finish, job, make_pool, pressed, prompt, send, serve, taught
 
 ENGINES = {"cpu": (500, 1 / 17), "h100": (15_000, 0.013), "mock": (5_000_000, 1e-5)}
 
@@ -131,3 +131,16 @@ def test_prompts_that_wait_for_room_do_not_make_their_target_look_stuck():
         pool.book(job((number, 6000), now=10.0), full, 10.0)
     terms = pool.explain(job(("next", 200), now=40.0), 40.0).terms[full]
     assert terms["waiting"] < 1 < terms["memory"]
+
+
+@pytest.mark.parametrize("tier", [Tier.HOST, Tier.GPU])
+def test_with_a_host_tier_a_new_conversation_shuns_the_target_where_more_are_paused(tier):
+    pool = taught(make_pool(targets=2, capacity=1_000_000))
+    for target in pool.targets:
+        announce(target, tier, ("old", 160))
+    pressed(pool)
+    crowded, roomy = pool.targets
+    for chat in range(6):
+        serve(pool, job((chat, 10_000), now=2.0 * chat, pinned=crowded if chat else roomy), 1.0, tokens=2)
+    terms = pool.explain(job(("new", 500), now=20.0), 20.0).terms
+    assert (terms[crowded]["affinity"] > terms[roomy]["affinity"]) == (tier is Tier.HOST)
