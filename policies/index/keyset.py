@@ -12,6 +12,8 @@ from policies.keys import Keys
 
 _LONG = 256
 """A stretch that is always worth its lookup."""
+_SINGLES = 64
+"""Lone keys that are looked up one by one, unless many more keys are likely to follow."""
 _SCATTERED = 1024
 """Keys in short stretches, in one chain, that make it worth gathering."""
 _MOST_WHOLE = 128
@@ -72,28 +74,29 @@ class KeySet(KeyLog):
         if len(self.whole) >= _MOST_WHOLE:
             self._doubt()
             from_first = not start
-        ours, loose, hops = self._keys, start, 0
+        ours, loose, hops, singles = self._keys, start, 0, 0
         while at:
             shift, end = at - start, len(ours) - at + start
             if end > stop:
                 end = stop
-            if start < guess <= end and ours[shift + guess - 1] == keys[guess - 1]:
-                end = guess
-            elif start + 1 == end or ours[at + 1] != keys[start + 1]:
-                end = start + 1
+            if start + 1 == end or ours[at + 1] != keys[start + 1]:  # as the blocks of a reply lie
+                end, singles = start + 1, singles + 1
+                is_whole = singles <= (_SINGLES if guess < end + _LONG else FEW)
             else:
-                end = agreeing(ours, shift, keys, start, end)
-            if end - start < _LONG:
-                hops += 1
-                # Where a reply begins and much is likely to follow, there is no use in trying one by one.
-                is_whole = hops <= FEW and (end > start + 1 or guess < end + _LONG // 2)
-                is_whole = is_whole and ours[at : shift + end] == keys[start:end]
-            else:
-                loose = loose if hops else end
-                is_whole = bytes(memoryview(keys)[start:end]).startswith(memoryview(ours)[at : shift + end])
+                if start < guess <= end and ours[shift + guess - 1] == keys[guess - 1]:
+                    end = guess
+                else:
+                    end = agreeing(ours, shift, keys, start, end)
+                if end - start < _LONG:
+                    hops += 1
+                    is_whole = hops <= FEW and ours[at : shift + end] == keys[start:end]
+                else:
+                    loose = loose if hops or singles else end
+                    theirs = bytes(memoryview(keys)[start:end])
+                    is_whole = theirs.startswith(memoryview(ours)[at : shift + end])
             if not is_whole:
                 return self._reach_scattered(keys, min(loose, start), stop)
-            if from_first:
+            if from_first and singles <= FEW:
                 self._pages.update(range(at >> _PAGE_BITS, ((shift + end - 1) >> _PAGE_BITS) + 1))
                 self.whole.add(keys[end - 1])
             start = end

@@ -54,26 +54,33 @@ class Holder(Protocol):
 
 
 def match_all(targets: Iterable[Holder], prompt: Prompt) -> list[Match]:
-    """As `match` on each cache. It is quicker to see that one holds the same as another, and most do."""
+    """As `match` on each cache. Most hold the same as one before, which is quicker to confirm.
+
+    That `usual` hit ends with the key `last`, and the prompt goes on with `following`.
+    """
     matches: list[Match] = []
-    size = lookahead = exact = blocks = last = following = 0
+    size = lookahead = exact = last = following = 0
     usual = _MISS
     for target in targets:
         view = target.cache
+        if (
+            last
+            and (view._fork == last or view._find_fork(prompt, usual.gpu, last))
+            and following not in view._history.runs
+            and not view._holdings.sole.position(following)
+        ):
+            matches.append(usual)
+            continue
         if view.block_size != size or view.exact is not exact or (exact and view._lookahead != lookahead):
-            size, lookahead, exact, blocks = view.block_size, view._lookahead, view.exact, 0
+            size, lookahead, exact = view.block_size, view._lookahead, view.exact
             keys, stop, told_keys, told = view._cut(prompt)
             first = keys[0] if stop else 0
         if not (told or first in view._history.runs or view._tails):
-            match = _MISS
-        elif blocks and view._holds_only(keys, blocks, last, following):
-            match = usual
-        else:
-            match = view._match(prompt, keys, stop, told_keys, told)
-            if told and not (lookahead or view._tails) and 0 < match.gpu == match.shared < told * size:
-                usual, blocks = match, match.gpu // size
-                last, following = keys[blocks - 1], keys[blocks]
-        matches.append(match)
+            matches.append(_MISS)
+            continue
+        matches.append(match := view._match(prompt, keys, stop, told_keys, told))
+        if told and not (lookahead or view._tails) and 0 < match.gpu == match.shared < told * size:
+            usual, last, following = match, keys[match.gpu // size - 1], keys[match.gpu // size]
     return matches
 
 
@@ -113,7 +120,7 @@ class Matcher:
         self._history = History(0)
         self._tails: Tails | None = None
         self._fork = 0
-        """The last key of a prefix that events hold whole, and that no run of placements straddles."""
+        """Ends a prefix that is a plain hit: events hold it whole, and no run of placements straddles it."""
 
     def match(self, prompt: Prompt) -> Match:
         keys, stop, told_keys, told = self._cut(prompt)
@@ -165,14 +172,13 @@ class Matcher:
         cached = coming * self.block_size if coming > shared else gpu
         return _make(Match, (gpu, 0, 0, cached - gpu, cached, cached)) if cached else _MISS
 
-    def _holds_only(self, keys: Keys, blocks: int, last: int, following: int) -> bool:
-        """Whether the hit is surely the first `blocks`, on the GPU. They end with the key `last`."""
-        held, history = self._holdings.sole, self._history
-        if last != self._fork:
-            if last not in held.whole or self.hybrid or self._tails or not history.ends_by(keys, blocks):
-                return False
+    def _find_fork(self, prompt: Prompt, tokens: int, last: int) -> bool:
+        """Make `last` the `_fork` if it can be. It is the key at the end of the prompt's first `tokens`."""
+        if last not in self._holdings.sole.whole or self.hybrid or self._tails:
+            return False
+        if self._history.ends_by(prompt.keys(self.block_size), tokens // self.block_size):
             self._fork = last
-        return not (following in history.runs or held.position(following))
+        return self._fork == last
 
     def _by_tiers(
         self, keys: Keys, told_keys: Keys, told: int, shared: int, computed: int, coming: int

@@ -61,6 +61,27 @@ def test_a_prefix_found_whole_is_checked_again_after_a_removal(gone, others):
     assert [keys.reach(chain, 0, 600, guess) for guess in (300, 600)] == [gone] * 2
 
 
+def test_a_prefix_is_found_whole_though_its_first_blocks_came_with_other_prompts():
+    chain, keys = array("Q", range(1000, 4000)), KeySet()
+    for number, part in enumerate((chain[:1], chain[1:2], chain[2:9], chain[9:800]), 1):
+        keys.add(part + array("Q", [number]))
+    assert keys.reach(chain, 0, 3000, 800) == 800
+    assert chain[799] in keys.whole
+
+
+@pytest.mark.parametrize("reply", [5, 30, 100])
+@pytest.mark.parametrize("guess", [0, 900])
+def test_a_reply_that_came_a_block_at_a_time_is_followed_to_its_first_gap(reply, guess):
+    chain, keys = array("Q", range(1000, 2000)), KeySet()
+    keys.add(chain[:300])
+    for at in range(300, 300 + reply):
+        keys.add(array("Q", [at, chain[at]]))
+    keys.add(chain[300 + reply : 900])
+    assert [keys.reach(chain, 0, 1000, guess) for _ in range(2)] == [900] * 2
+    keys.discard(chain[298 + reply : 299 + reply])
+    assert keys.reach(chain, 0, 1000, guess) == 298 + reply
+
+
 def test_only_so_many_prefixes_are_remembered_as_whole():
     chain, keys = array("Q", range(1000, 2000)), KeySet()
     keys.add(chain)
