@@ -84,7 +84,7 @@ class Ledger:
         """
         counters = self.counters
         try:
-            events, broken, unknown = decode(payload)
+            events, broken, unknown = decode(payload, likely_plain=len(self._shelves) == 1)
         except BrokenBatchError:
             counters.broken_batches += 1
             raise

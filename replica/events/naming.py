@@ -20,7 +20,7 @@ def read_tokens(event: Stored) -> tuple[bytes, int]:
     try:
         if type(ids[0]) is list:
             ids = (*[pair[0] for pair in ids], ids[-1][1])
-        elif type(event) is StoredMap and event.lookahead_token_ids:
+        elif isinstance(event, StoredMap) and event.lookahead_token_ids:
             ids += tuple(event.lookahead_token_ids[-1])
         return struct.Struct(f"<{len(ids)}I").pack(*ids), len(ids) - len(event.token_ids)
     except (struct.error, TypeError, LookupError):

@@ -3,7 +3,7 @@
 Unknown event types, map keys and trailing array items are ignored.
 """
 
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
@@ -54,6 +54,19 @@ class StoredMap(Stored, tag="BlockStored"):
     """SGLang: the salt as the client sent it, where the engine added to it."""
 
 
+class PlainStored(StoredMap, tag="BlockStored"):
+    """A dense model's, on the GPU. The decoder checks these fields far quicker than Python would."""
+
+    medium: Literal["GPU"] | None = None
+    group_idx: Literal[0] | None = None
+    kv_cache_spec_kind: Literal["full_attention"] | None = None
+
+
+class PlainRemoved(Removed, tag="BlockRemoved"):
+    medium: Literal["GPU"] | None = None
+    group_idx: Literal[0] | None = None
+
+
 class _StoredArray(Stored, tag="BlockStored", array_like=True):
     pass
 
@@ -64,6 +77,11 @@ class _RemovedArray(Removed, tag="BlockRemoved", array_like=True):
 
 class _ClearedArray(Cleared, tag="AllBlocksCleared", array_like=True):
     pass
+
+
+class _PlainBatch(Struct, array_like=True, gc=False):
+    time: Raw
+    events: list[PlainStored | PlainRemoved]
 
 
 class _MapBatch(Struct, array_like=True, gc=False):
@@ -81,8 +99,8 @@ class _RawBatch(Struct, array_like=True, gc=False):
     events: list[Raw]
 
 
-STORES = (StoredMap, _StoredArray)
-REMOVALS = (Removed, _RemovedArray)
+STORES = (PlainStored, StoredMap, _StoredArray)
+REMOVALS = (PlainRemoved, Removed, _RemovedArray)
 """To test a type against: `isinstance` is slow on structs."""
 Event: TypeAlias = Stored | Removed | Cleared
 
@@ -93,14 +111,15 @@ Batch: TypeAlias = tuple[list[Any], int, int]
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, TypeError, OverflowError)
 _TAGS = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
 _batches = (Decoder(_MapBatch), Decoder(_ArrayBatch))
+_plain_first = (Decoder(_PlainBatch), *_batches)
 _raw_batch = Decoder(_RawBatch)
 _map_event: Decoder[Event] = Decoder(StoredMap | Removed | Cleared)
 _array_event: Decoder[Event] = Decoder(_StoredArray | _RemovedArray | _ClearedArray)
 
 
-def decode(payload: bytes) -> Batch:
+def decode(payload: bytes, *, likely_plain: bool = False) -> Batch:
     try:
-        for decoder in _batches:
+        for decoder in _plain_first if likely_plain else _batches:
             try:
                 return decoder.decode(payload).events, 0, 0
             except _UNREADABLE:

@@ -9,9 +9,10 @@ from typing import Any
 
 from policies.keys import next_key
 from replica.events.counters import Counters
-from replica.events.shapes import REMOVALS, STORES, Stored
+from replica.events.shapes import REMOVALS, STORES, PlainRemoved, PlainStored, Stored
 from replica.events.shelf import Shelf
 
+_SHAPES = frozenset(STORES + REMOVALS)
 _NO_EXTRAS = ([None], None)
 
 
@@ -20,35 +21,34 @@ class Usual:
 
     def __init__(self, like: Stored, shelf: Shelf) -> None:
         """`like` is an attention event that went to `shelf` the long way."""
-        store = type(like)
-        self._shapes = store, REMOVALS[STORES.index(store)]
         self._like = like.medium, like.group_idx, like.kv_cache_spec_kind, like.block_size
         self._shelf = shelf
         self._pack = struct.Struct(f"<{like.block_size}I").pack
 
     def take(self, events: Iterator[Any], counters: Counters) -> Any:
         """Apply events until one is of another kind, and return that one; None at their end."""
-        store, removal = self._shapes
         medium, group, kind, size = self._like
         shelf, pack = self._shelf, self._pack
+        plain_store, plain_removal = (None, None) if group else (PlainStored, PlainRemoved)
         came, gone, tips = shelf.came, shelf.gone, shelf.tips
         stored, removed = len(came), len(gone)
         try:
             for event in events:
-                if type(event) is removal:
-                    (engine_hash,) = event.block_hashes
-                    if event.medium != medium or event.group_idx != group or engine_hash in came:
+                shape = type(event)
+                if shape is not plain_store:
+                    if shape is not plain_removal and (
+                        shape not in _SHAPES or event.medium != medium or event.group_idx != group
+                    ):
                         return event
-                    gone.append(engine_hash)
-                    continue
-                if (
-                    type(event) is not store
-                    or event.medium != medium
-                    or event.group_idx != group
-                    or event.block_size != size
-                    or event.kv_cache_spec_kind != kind
-                    or event.extra_keys not in _NO_EXTRAS
-                ):
+                    if shape in REMOVALS:
+                        (engine_hash,) = event.block_hashes
+                        if engine_hash in came:
+                            return event
+                        gone.append(engine_hash)
+                        continue
+                    if event.kv_cache_spec_kind != kind:
+                        return event
+                if event.block_size != size or event.extra_keys not in _NO_EXTRAS:
                     return event
                 (engine_hash,), parent = event.block_hashes, event.parent_block_hash
                 parent_key = tips.pop(parent, 0) or (parent is not None and shelf.key(parent))

@@ -156,8 +156,8 @@ def test_a_chunk_in_host_memory_never_passes_for_the_block_size():
     assert (index.view.block_size, index.cached(LONGER)) == (16, 64)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_short_way_and_batches_settled_together_agree_with_the_long_way(seed):
+@pytest.mark.parametrize(("seed", "group"), [(0, {}), (1, {"group_idx": 0}), (2, {"group_idx": 1})])
+def test_the_short_way_and_batches_settled_together_agree_with_the_long_way(seed, group):
     draw, quick, slow = random.Random(seed), Index(), Index()
     for step in range(400):
         events = []
@@ -168,7 +168,8 @@ def test_the_short_way_and_batches_settled_together_agree_with_the_long_way(seed
             store = stored([name], [name] * 4, name - 1 if block else None, 4, extra_keys=[extra])
             odd = [store | {"token_ids": [-1] * 4}, stub([name])]
             gone = [removed(name), removed(name), removed(name, name + 1), removed(name, medium="CPU")]
-            events.append(draw.choice([store] * 3 + gone + odd * (chat == 2)))
+            event = draw.choice([store] * 3 + gone + odd * (chat == 2 and step > 200))
+            events.append(event | group if "token_ids" in event or draw.random() < 0.9 else event)
         quick.ledger.read(batch(*events))
         for event in events:
             slow.ledger = Ledger.load(slow.ledger.dump())  # which starts on the long way
