@@ -73,21 +73,32 @@ _spans: dict[int, list[Recent[int, bytes]]] = {
 """By length, packed keys by a digest of (parent, a span's tokens): at most 20 MB, for two million blocks."""
 
 
-def _chain_by_spans(parent: int, tokens: bytes, block_size: int, lookahead: int) -> Keys:
-    """`chain`, with one hash for each span that an earlier prompt had too."""
-    keys, rest = array("Q"), memoryview(tokens)
-    for blocks, memos in _spans.items():
-        step = blocks * block_size * TOKEN_BYTES
-        width = step + lookahead * TOKEN_BYTES
-        while len(part := rest[:width]) == width:
-            digest = xxh3_64_intdigest(part, parent)
-            memo = memos[digest % _MEMOS]
-            span = memo.get(digest) or chain(parent, part, block_size, lookahead).tobytes()
-            memo.put(digest, span)
-            keys.frombytes(span)
-            parent, rest = keys[-1], rest[step:]
-    keys += chain(parent, rest, block_size, lookahead)
+def _chain_by_spans(
+    parent: int, tokens: Packed, block_size: int, lookahead: int, blocks: int = LONG_SPAN_BLOCKS
+) -> Keys:
+    """`chain`, with one hash for each span that an earlier prompt had too.
+
+    That prompt may have ended within the first long span that is new, so this is taken in short ones.
+    """
+    keys, rest, memos = array("Q"), memoryview(tokens), _spans[blocks]
+    step = blocks * block_size * TOKEN_BYTES
+    width = step + lookahead * TOKEN_BYTES
+    finer = chain if blocks == SPAN_BLOCKS else _chain_by_short_spans
+    make = finer
+    while len(part := rest[:width]) == width:
+        digest = xxh3_64_intdigest(part, parent)
+        memo = memos[digest % _MEMOS]
+        if (span := memo.get(digest)) is None:
+            span, make = make(parent, part, block_size, lookahead).tobytes(), chain
+        memo.put(digest, span)
+        keys.frombytes(span)
+        parent, rest = keys[-1], rest[step:]
+    keys += finer(parent, rest, block_size, lookahead)
     return keys
+
+
+def _chain_by_short_spans(parent: int, tokens: Packed, block_size: int, lookahead: int = 0) -> Keys:
+    return _chain_by_spans(parent, tokens, block_size, lookahead, SPAN_BLOCKS)
 
 
 class Prompt(Protocol):
