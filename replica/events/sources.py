@@ -1,6 +1,7 @@
 """Where an engine's cache events come from: named by a flag, or asked of the engine."""
 
 import re
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 _TCP = re.compile(r"tcp://(?P<host>\[[0-9A-Fa-f:.]+\]|[\w.-]+|\*|::):(?P<port>[0-9]{1,5})", re.ASCII)
 _WILDCARDS = ("*", "::", "[::]")
 _STARTED = re.compile(rb"\nprocess_start_time_seconds(?:\{.*\})? +([0-9]+(?:\.[0-9]*)?(?:[eE]\+?[0-9]+)?)")
-_TIMEOUT_SECS = 5.0
+TIMEOUT_SECS = 5.0
 _MAX_RANKS = 1024
 
 
@@ -111,9 +112,19 @@ class _SglangInfo(msgspec.Struct):
 
 async def discover(client: "httpx.AsyncClient", url: str) -> dict[int, EventSource]:
     """The sources that the server at `url` names, by rank. Raises `httpx.HTTPError` if it does not answer."""
-    ranks: dict[int, _VllmRank] | None = await _ask(client, f"{url}/kv_event_sources", dict[int, _VllmRank])
+
+    async def get(path: str) -> bytes:
+        reply = await client.get(url + path, timeout=TIMEOUT_SECS)
+        return reply.content if reply.is_success else b""
+
+    return await discover_with(get, url)
+
+
+async def discover_with(get: Callable[[str], Awaitable[bytes]], url: str) -> dict[int, EventSource]:
+    """`get` gives the body of a path's reply, or nothing if that is an error."""
+    ranks: dict[int, _VllmRank] | None = _read(await get("/kv_event_sources"), dict[int, _VllmRank])
     if ranks is None:
-        info: _SglangInfo | None = await _ask(client, f"{url}/server_info", _SglangInfo)
+        info: _SglangInfo | None = _read(await get("/server_info"), _SglangInfo)
         events = info.kv_events if info else None
         ranks = {rank: events.rank(rank) for rank in range(events.dp_size)} if events else {}
     sources = {}
@@ -135,16 +146,15 @@ async def boot_time(client: "httpx.AsyncClient", url: str) -> float | None:
     import httpx
 
     try:
-        reply = await client.get(f"{url}/metrics", timeout=_TIMEOUT_SECS, follow_redirects=False)
+        reply = await client.get(f"{url}/metrics", timeout=TIMEOUT_SECS, follow_redirects=False)
     except httpx.HTTPError:
         return None
     return started_at(reply.content)
 
 
-async def _ask(client: "httpx.AsyncClient", url: str, shape: Any) -> Any:
-    reply = await client.get(url, timeout=_TIMEOUT_SECS)
+def _read(body: bytes, shape: Any) -> Any:
     try:
-        return msgspec.json.decode(reply.content, type=shape) if reply.is_success else None
+        return msgspec.json.decode(body, type=shape)
     except (ValueError, msgspec.DecodeError, RecursionError):
         return None
 

@@ -3,7 +3,9 @@
 import logging
 import ssl
 
-from replica.events.sources import EventSource, discover, from_flags, named_source
+from replica.events.sources import TIMEOUT_SECS, EventSource, discover_with, from_flags, named_source
+from router.http.messages import bearer_line
+from router.http.upstream import CutShortError, Upstream
 from router.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -26,15 +28,17 @@ async def event_sources(
 
 
 async def _ask(url: str, key: str | None, tls: ssl.SSLContext | None) -> dict[int, EventSource] | None:
-    import httpx
+    upstream = Upstream(url, 0, tls)
 
-    headers = {"authorization": f"Bearer {key}"} if key else {}
-    # A bare context for plain HTTP, since loading the system's certificates takes 20 ms each time.
-    verify = tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    async with httpx.AsyncClient(headers=headers, verify=verify, trust_env=False) as client:
-        try:
-            return await discover(client, url)
-        except (httpx.TimeoutException, httpx.ConnectError):
-            return None
-        except httpx.HTTPError:  # some servers hang up on a path that they do not know
-            return {}
+    async def get(path: str) -> bytes:
+        status, _, body = await upstream.fetch(b"GET", path.encode(), bearer_line(key), TIMEOUT_SECS)
+        return body if status < 300 else b""
+
+    try:
+        return await discover_with(get, url)
+    except CutShortError:  # some servers hang up on a path that they do not know
+        return {}
+    except OSError:
+        return None
+    finally:
+        upstream.expire(everything=True)

@@ -25,6 +25,10 @@ _KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
 ]
 
 
+class CutShortError(ConnectionResetError):
+    """The server took the connection, and then hung up."""
+
+
 class Fetched(NamedTuple):
     status: int
     headers: Headers
@@ -288,7 +292,7 @@ class Upstream:
         if reply is None and collector.stale:
             return await self.fetch(method, url, lines, timeout, body, fresh=True)
         if reply is None:
-            raise ConnectionResetError("the reply was cut short")
+            raise CutShortError("the reply was cut short")
         return reply
 
 
