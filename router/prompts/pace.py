@@ -46,6 +46,7 @@ class Pace:
             raise TooHeavyError
 
     async def next_phase(self) -> None:
+        """A convoy sees to the loop's turns itself."""
         if self._convoy and self._convoy.waiting:
             await self._convoy.next_phase()
             self.until = monotonic() + SLICE_SECS

@@ -108,6 +108,7 @@ async def _render(
     """A chat's text, and whether it gets special tokens around it."""
     if model is None:
         raise InexactError("no_tokenizer")
+    await pace.next_phase()
     template = model.template(fields.has_tools())
     conversation = await fields.read_prompt(Items(caches.items, template.style, seed, pace))
     assert isinstance(conversation, Conversation)

@@ -77,8 +77,11 @@ class Exchange:
             self._admit(self.job)
             if self.job.prompt.length > LONG_PROMPT_TOKENS:
                 await prepare_keys(self.dispatcher, self.job)
+            elif targets := self.dispatcher.pool.targets:  # in this phase, as the next is the longest
+                self.job.prompt.keys(targets[0].cache.block_size)
             if self.proxy.resumes:
                 self.transcript = Transcript.of(self.api, call)
+            await client.convoy.next_phase()
             await self._deliver(self.job, call)
             await self.proxy.replies.next_phase()
         except RefusedError as error:

@@ -84,6 +84,7 @@ class Attempt:
 
     async def run(self, lines: bytes) -> Fault | None:
         exchange, replica = self._exchange, self.engine.replica
+        await self._client.convoy.next_phase()  # the writes go out back to back
         connection, was_stale = replica.upstream.reuse(), False
         while True:
             try:
