@@ -6,7 +6,8 @@ import random
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Generator, Iterator, Sequence
+from contextlib import AsyncExitStack
 from pathlib import Path
 from statistics import median
 from typing import Literal
@@ -27,8 +28,10 @@ from router.http.upstream import Upstream
 
 CLIENTS = 16
 STREAMS = 200
+SPELLS = 4
 CHATS = {"1 KB": (1_000, 3), "32 KB": (32_000, 16), "400 KB": (400_000, 190)}
 NEW = "CPU µs, 400 KB never seen"
+RENDERS = "Render calls a request"
 
 Figures = dict[str, float]
 
@@ -48,46 +51,78 @@ class OverheadOptions(Options):
     as_json: bool = Field(False, description="print JSON")
 
 
-async def _cpu_per_request(
-    router: Running, clients: Sequence[Iterator[bytes]], seconds: float
-) -> tuple[float, int]:
-    before = router.cpu_seconds()
-    requests = len(await closed_loop(router.upstream, clients, seconds))
-    return (router.cpu_seconds() - before) / requests * 1e6, requests
+class _Trial:
+    """One start of one router, with mocks of its own. Each step adds to `figures`."""
 
+    def __init__(self, router: Running, mocks: Mocks, seconds: float, seed: int) -> None:
+        self._router, self._mocks, self._seconds, self._rng = router, mocks, seconds, random.Random(seed)
+        self.figures = {"MB idle": router.megabytes(), "Start-up, ms": router.start_secs * 1000}
 
-async def _measure(router: Running, mocks: Mocks, seconds: float, seed: int) -> Figures:
-    rng, figures = random.Random(seed), {"MB idle": router.megabytes()}
-    for name, shape in CHATS.items():
-        clients = [corpus.later_turns(rng, *shape) for _ in range(CLIENTS)]
-        await closed_loop(router.upstream, clients, seconds / 3)
-        figures[f"CPU µs, {name} later turn"], _ = await _cpu_per_request(router, clients, seconds)
+    def steps(self) -> Iterator[Awaitable[object]]:
+        router, seconds = self._router, self._seconds
+        for name, shape in CHATS.items():
+            clients = [corpus.later_turns(self._rng, *shape) for _ in range(CLIENTS)]
+            yield closed_loop(router.upstream, clients, seconds / 3)
+            yield from self._cpu_per_request(f"CPU µs, {name} later turn", clients)
+            yield self._latency(name, clients[:1])
+        renders = self._mocks.renders
+        requests = yield from self._cpu_per_request(NEW, [corpus.new_chats(self._rng, *CHATS["400 KB"])] * 4)
+        self.figures[RENDERS] = (self._mocks.renders - renders) / requests
+        yield self._chunks("streamed chunk", singly=False)
+        yield self._chunks("chunk that comes alone", singly=True)
+
+    def _cpu_per_request(
+        self, figure: str, clients: Sequence[Iterator[bytes]]
+    ) -> Generator[Awaitable[None], None, int]:
+        router, spent, requests = self._router, 0.0, 0
+
+        async def spell() -> None:
+            nonlocal spent, requests
+            before = router.cpu_seconds()
+            requests += len(await closed_loop(router.upstream, clients, self._seconds / SPELLS))
+            spent += router.cpu_seconds() - before
+
+        for _ in range(SPELLS):
+            yield spell()
+        self.figures[figure] = spent / requests * 1e6
+        return requests
+
+    async def _latency(self, name: str, client: Sequence[Iterator[bytes]]) -> None:
         through, direct = [
-            await closed_loop(upstream, clients[:1], seconds / 3)
-            for upstream in (router.upstream, Upstream(mocks.urls[0], 2))
+            await closed_loop(upstream, client, self._seconds / 3)
+            for upstream in (self._router.upstream, Upstream(self._mocks.urls[0], 2))
         ]
         for rank in (50, 99):
             added = np.percentile(through, rank) - np.percentile(direct, rank)
-            figures[f"Added µs, {name}, p{rank}"] = float(added) * 1e6
-    renders = mocks.renders
-    figures[NEW], requests = await _cpu_per_request(
-        router, [corpus.new_chats(rng, *CHATS["400 KB"])] * 4, seconds
-    )
-    figures["Render calls a request"] = (mocks.renders - renders) / requests
-    figures |= await _chunks(router, mocks, seconds, "streamed chunk", singly=False)
-    return figures | await _chunks(router, mocks, seconds, "chunk that comes alone", singly=True)
+            self.figures[f"Added µs, {name}, p{rank}"] = float(added) * 1e6
+
+    async def _chunks(self, name: str, *, singly: bool) -> None:
+        router, figures = self._router, self.figures
+        async with open_streams(router.upstream, self._mocks, STREAMS, 0.02, singly=singly) as streams:
+            before, events = router.cpu_seconds(), streams.events
+            await asyncio.sleep(self._seconds * 1.6)
+            figures[f"CPU µs, {name}"] = (router.cpu_seconds() - before) / (streams.events - events) * 1e6
+            streams.delays = []
+            await asyncio.sleep(self._seconds / 3)
+            for rank in (50, 99):
+                figures[f"Delay µs, {name}, p{rank}"] = float(np.percentile(streams.delays, rank)) * 1e6
+            figures["MB after load"] = router.megabytes()
 
 
-async def _chunks(router: Running, mocks: Mocks, seconds: float, name: str, *, singly: bool) -> Figures:
-    async with open_streams(router.upstream, mocks, STREAMS, 0.02, singly=singly) as streams:
-        before, events = router.cpu_seconds(), streams.events
-        await asyncio.sleep(seconds * 1.6)
-        figures = {f"CPU µs, {name}": (router.cpu_seconds() - before) / (streams.events - events) * 1e6}
-        streams.delays = []
-        await asyncio.sleep(seconds / 3)
-        for rank in (50, 99):
-            figures[f"Delay µs, {name}, p{rank}"] = float(np.percentile(streams.delays, rank)) * 1e6
-        return figures | {"MB after load": router.megabytes()}
+async def _round(commands: dict[str, list[str]], seconds: float, seed: int) -> dict[str, Figures]:
+    """The routers take each step in turn, so that a machine whose speed drifts slows them all alike."""
+    async with AsyncExitStack() as stack:
+        routers, trials = {}, {}
+        for name, command in commands.items():
+            mocks = await stack.enter_async_context(mock_replicas(4))
+            routers[name] = await stack.enter_async_context(running(name, command, mocks.urls))
+            trials[name] = _Trial(routers[name], mocks, seconds, seed)
+        for steps in zip(*(trial.steps() for trial in trials.values()), strict=True):
+            for step in steps:
+                await step
+        if await routers[OURS].inexact_prompts():
+            raise UsageError("kvroute did not tokenize every prompt, so the comparison is void")
+    return {name: trial.figures for name, trial in trials.items()}
 
 
 def _render_micros(seed: int) -> float:
@@ -111,15 +146,9 @@ async def _contest(options: OverheadOptions) -> dict[str, Figures]:
     render = _render_micros(options.seed)
     runs: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in commands}
     for number in range(options.rounds):
-        for name, command in commands.items():
-            print(f"Round {number + 1} of {options.rounds}: {name}", file=sys.stderr)
-            async with mock_replicas(4) as mocks, running(name, command, mocks.urls) as router:
-                figures = await _measure(router, mocks, options.seconds, options.seed * 1000 + number)
-                if name == OURS and await router.inexact_prompts():
-                    raise UsageError("kvroute did not tokenize every prompt, so the comparison is void")
-            figures[f"{NEW}, with replicas' tokenizing"] = (
-                figures[NEW] + figures["Render calls a request"] * render
-            )
+        print(f"Round {number + 1} of {options.rounds}", file=sys.stderr)
+        for name, figures in (await _round(commands, options.seconds, options.seed * 1000 + number)).items():
+            figures[f"{NEW}, with replicas' tokenizing"] = figures[NEW] + figures[RENDERS] * render
             for figure, value in figures.items():
                 runs[name][figure].append(value)
     return {
