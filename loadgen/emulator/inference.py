@@ -56,7 +56,10 @@ async def infer(replica: "Replica", request: web.Request) -> web.StreamResponse:
         return await _Exchange(replica, request, reply, received).run()
     except ApiError as error:
         return json_response(kind.error_body(error), error.status)
-    except (asyncio.CancelledError, ConnectionError):
+    except ConnectionError:  # aiohttp would log it with a traceback
+        replica.disconnects += 1
+        return hang_up(request)
+    except asyncio.CancelledError:
         replica.disconnects += 1
         raise
     finally:

@@ -1,4 +1,5 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -88,6 +89,19 @@ async def test_leaving_aborts_the_request():
         response.close()
         await eventually_async(lambda: replica.ranks[0].engine.gauges() == (0, 0, 0), interval=0.005)
         assert (replica.in_flight, replica.disconnects) == (0, 1)
+
+
+async def test_a_client_that_is_gone_before_a_write_is_no_error(caplog):
+    async with one_replica(instant=False) as (replica, client):
+        response = await client.post(CHAT, json={"messages": TURNS, "max_tokens": 9000, "stream": True})
+        await response.content.readline()
+        (connection,) = replica._runner.server.connections
+        transport = connection.transport
+        # aiohttp cancels a handler a turn of the loop after its transport has begun to close.
+        connection.transport = SimpleNamespace(is_closing=lambda: True, close=transport.close)
+        await eventually_async(lambda: (replica.in_flight, replica.disconnects) == (0, 1), interval=0.005)
+        await eventually_async(transport.is_closing)
+        assert not caplog.records
 
 
 async def test_metrics_have_vllms_names():
