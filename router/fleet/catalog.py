@@ -55,7 +55,7 @@ class Catalog:
         if name in self._by_name:
             return self._by_name[name]
         if name is None or len(self.dispatchers) == 1:
-            return next(iter(self.dispatchers.values()), None)
+            return self.dispatchers.get(next(filter(None, self.dispatchers), ""))
         return self.dispatchers.get("")
 
     def update(self, served: Iterable[Served]) -> None:

@@ -1,6 +1,7 @@
 """One server: the connections to it, and what we learn by asking it."""
 
 import asyncio
+import logging
 import re
 import ssl
 from contextlib import suppress
@@ -19,6 +20,8 @@ from router.settings import Settings
 
 if TYPE_CHECKING:
     from router.proxy.relay import Attempt
+
+log = logging.getLogger(__name__)
 
 TEST_SECS = 10.0
 UNKNOWN_RELEASE = 0, 0
@@ -54,8 +57,12 @@ class Replica:
             path = "/ready"  # its /health runs the model, and takes a second at the least
         try:
             status = (await self._get(path)).status
-            # A server with no such path, or one that wants a key for it, has still shown that it is up.
-            if status < 500:
+            if status == 404 and (await self._get("/v1/models")).status == 404:
+                self.health.failed(
+                    f"it has neither {path} nor /v1/models; check its URL, or set --health-check-endpoint",
+                    monotonic(),
+                )
+            elif status < 500:  # one that lacks the path, or wants a key for it, is still up
                 self.health.passed()
             else:
                 self.health.failed(f"its health check answers {status}", monotonic())
@@ -96,6 +103,12 @@ class Replica:
         if reply.status == 429 or reply.status >= 502:
             return None
         listed = read_models(reply.body)
+        if not listed.names and self.served is None:
+            fix = "; give the router its key as --api-key" if reply.status in (401, 403) else ""
+            log.warning(
+                f"a replica lists no model, so its tokenizer and which requests it takes are unknown{fix}",
+                extra={"replica": self.url, "status": reply.status},
+            )
         return listed if listed.names or self.served is None else self.served
 
     async def ask_release(self) -> tuple[int, int] | None:

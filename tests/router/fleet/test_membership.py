@@ -9,7 +9,8 @@ from policies.pool import Tuning
 from router.fleet import monitor
 from router.fleet.catalog import Catalog
 from router.fleet.models import Served
-from tests.support.scripted import ScriptedReplica, answer, chat, rig
+from tests.support.openai_server import PlainServer
+from tests.support.scripted import ScriptedReplica, answer, chat, rig, status
 from tests.support.waiting import eventually_async
 
 QUICK = ("--health-check-interval-secs", 0.05)
@@ -46,6 +47,47 @@ async def test_with_one_model_the_replica_judges_an_unknown_name():
     async with rig() as r:
         await r.post(chat(model="other"))
         assert len(r.seen) == 1
+
+
+async def test_a_url_that_is_no_inference_server_gets_no_requests():
+    replica = await serving({"id": "m"})
+    replica.script = status(404)
+    wrong = replica.url + "/v1/chat/completions"
+    async with rig([await serving(), replica], "--policy", "round_robin") as r:
+        await r.router.fleet.remove(replica.url)
+        r.router.fleet.add(wrong)
+        await r.router.fleet.settled()
+        assert [(await r.post()).status for _ in range(4)] == [200] * 4
+        worker = json.loads((await r.admin(f"/workers/{wrong}")).data)
+        assert not worker["is_healthy"]
+        assert worker["trouble"].startswith("it has neither /health nor /v1/models")
+
+
+async def test_a_server_with_no_health_path_is_up_if_it_lists_models():
+    replica = await serving({"id": "m"})
+    replica.health = 404
+    async with rig([replica]) as r:
+        assert (await r.post()).status == 200
+
+
+async def test_a_request_with_no_model_goes_to_a_server_that_names_one():
+    named = await serving({"id": "m"})
+    async with rig([await serving()]) as r:
+        r.router.fleet.add(named.url)
+        await r.router.fleet.settled()
+        response = await r.post({"messages": chat()["messages"]})
+        assert response.headers["x-kvroute-replica"] == named.url
+    named.kill()
+
+
+async def test_a_replica_that_wants_a_key_for_its_models_is_reported_once(caplog):
+    async with PlainServer(api_key="theirs").running() as server, rig() as r:
+        replica = r.router.fleet.add(server.url)
+        await r.router.fleet.settled()
+        await replica.ask_models()
+        (record,) = [each for each in caplog.records if "lists no model" in each.message]
+        assert (record.replica, record.status) == (server.url, 401)
+        assert "--api-key" in record.message
 
 
 async def test_adapters_and_salts_do_not_share_a_prefix():
