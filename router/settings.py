@@ -1,6 +1,7 @@
 """The router's settings: flags, `KVROUTE_*` variables and the YAML file all fill this one model."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -45,6 +46,14 @@ def _path(path: str) -> str:
     return path
 
 
+def _origin(text: str) -> str:
+    """As a browser sends it, since the two are compared byte for byte."""
+    origin = text.lower().rstrip("/")
+    if not re.fullmatch(r"\*|null|[a-z][a-z+.-]*://([\w.-]+|\[[\w:]+\])(:\d+)?", origin, re.ASCII):
+        raise ValueError(f"{text!r} is not an origin; write each like https://app.example.com, or give *")
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
+
+
 def is_template(text: str) -> bool:
     return "{" in text or Path(text).expanduser().is_file()
 
@@ -56,6 +65,7 @@ def _template(text: str) -> str:
 
 
 Port = Annotated[int, Field(ge=0, le=65535)]
+Size = Annotated[ByteSize, Field(gt=0)]
 Key = Annotated[SecretStr, AfterValidator(_header_text)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)]
 
@@ -67,7 +77,7 @@ class Listening(Options, title="listening"):
     admin_port: Port = Field(29000, description="their port")
     tls_cert_path: FilePath | None = Field(None, description="serve clients over TLS with this PEM chain")
     tls_key_path: FilePath | None = Field(None, description="its private key, if in a file of its own")
-    cors_allowed_origins: list[str] = Field(
+    cors_allowed_origins: list[Annotated[str, AfterValidator(_origin)]] = Field(
         [], title="ORIGIN", description="answer CORS here, for these origins (default: as the replicas do)"
     )
     request_id_headers: list[str] = Field(
@@ -157,8 +167,8 @@ class Access(Options, title="access"):
 
 
 class Limits(Options, title="limits"):
-    max_payload_size: ByteSize = Field(ByteSize(128 << 20), description="largest body (default 128MiB)")
-    max_buffered_size: ByteSize = Field(ByteSize(1 << 30), description="all bodies in memory (default 1GiB)")
+    max_payload_size: Size = Field(ByteSize(128 << 20), description="largest body (default 128MiB)")
+    max_buffered_size: Size = Field(ByteSize(1 << 30), description="all bodies in memory (default 1GiB)")
     max_connections: PositiveInt = Field(50_000, title="N", description="open client connections")
     client_timeout_secs: PositiveFloat = Field(60, description="drop a client that stalls sending or reading")
 
@@ -195,7 +205,12 @@ class Settings(
         if self.annotate_deletion_cost and not self.service_discovery:
             raise ValueError("--annotate-deletion-cost needs --service-discovery")
         if self.max_payload_size > self.max_buffered_size:
-            self.max_payload_size = self.max_buffered_size
+            if "max_buffered_size" not in self.model_fields_set:
+                self.max_buffered_size = self.max_payload_size
+            elif "max_payload_size" not in self.model_fields_set:
+                self.max_payload_size = self.max_buffered_size
+            else:
+                raise ValueError("--max-payload-size cannot be over --max-buffered-size")
         return self
 
     @property

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from hashlib import sha256
 from pathlib import Path
 from typing import Literal
@@ -93,7 +94,7 @@ class Directory:
         path, flagged = self._settings.tenants_file, self._settings.api_key
         if path is None:
             anyone = Tenant(best_priority=-(1 << 31))
-            self._by_key = {_digest(key): anyone for key in flagged}
+            self._by_key = {_digest(key, "--api-key"): anyone for key in flagged}
             return
         file = _read(path)
         secret = self._settings.salt_secret or file.secret
@@ -107,10 +108,8 @@ class Directory:
         for name, entry in entries:
             tenant = _tenant(name, entry, secret.get_secret_value().encode(), before.get(name, Tenant()))
             for key in entry.keys:
-                try:
-                    owner = by_key.setdefault(_digest(key), tenant)
-                except ValueError:
-                    raise UsageError(f"{path}: tenants.{name}.keys: {HASHED} takes 64 hex digits") from None
+                place = f"{path}: tenants.{name}.keys" if name else "--api-key"
+                owner = by_key.setdefault(_digest(key, place), tenant)
                 if owner is not tenant:
                     raise UsageError(f"{path}: {owner.name} and {name or '--api-key'} have a key in common")
         self._by_key = by_key
@@ -127,13 +126,13 @@ def _read(path: Path) -> TenantsFile:
         raise UsageError(describe(first, TenantsFile, origins)) from None
 
 
-def _digest(key: SecretStr) -> bytes:
+def _digest(key: SecretStr, place: str) -> bytes:
     text = key.get_secret_value()
     if not text.startswith(HASHED):
         return sha256(text.encode()).digest()
-    if len(digest := bytes.fromhex(text.removeprefix(HASHED))) != sha256().digest_size:
-        raise ValueError("not a SHA-256 digest")
-    return digest
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", digits := text.removeprefix(HASHED).strip()):
+        raise UsageError(f"{place}: {HASHED} takes 64 hex digits")
+    return bytes.fromhex(digits)
 
 
 def _tenant(name: str, entry: TenantEntry, secret: bytes, before: Tenant) -> Tenant:

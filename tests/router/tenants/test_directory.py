@@ -4,6 +4,7 @@ import json
 import pytest
 
 from replica.command.errors import UsageError
+from replica.command.options import parse
 from router.settings import Settings
 from router.tenants import directory
 from router.tenants.directory import Directory
@@ -99,6 +100,12 @@ def test_a_wrong_file_names_the_place_and_no_key(tenants_file, old, new, message
         Directory(Settings(tenants_file=tenants_file))
     assert message in str(raised.value)
     assert "key-" not in str(raised.value)
+
+
+def test_a_wrong_digest_in_a_flag_names_the_flag(tenants_file):
+    for file in (None, tenants_file):
+        with pytest.raises(UsageError, match=r"^--api-key: .*sha256: takes 64 hex digits"):
+            Directory(parse(Settings, ["--api-key=sha256:abc", *[f"--tenants-file={file}"] * bool(file)], ""))
 
 
 def test_a_client_may_lower_its_priority_but_raise_it_only_to_the_cap():
