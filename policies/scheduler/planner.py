@@ -14,6 +14,7 @@ from policies.scheduler.goals import Goals
 from policies.scheduler.memory import needs, shortfall, size_of
 from policies.scheduler.protection import Protection
 from policies.scheduler.risk import Risk
+from policies.scheduler.slices import SLICE
 from policies.scheduler.stranded import Stranded
 from policies.scheduler.tickets import Offer, Ticket
 from policies.target import Target, Want
@@ -28,6 +29,8 @@ CALM_WAIT = 5.0
 """With no pressure, a second in a queue weighs this much more, which keeps the tail short."""
 FIRST_RISK, LAST_RISK, LATE_RISK = 0.1, 0.6, 0.15
 """Streams that a job may spoil under full pressure: at once, at its last chance, and once it is late."""
+SHORT_TURN_RISK = 5.0
+"""A conversation's late turn will be sent in the end. If it is short, holding it only leaves memory idle."""
 LEAST_PRESSURE = 0.2
 FORBIDDEN = 1e6
 _SAME = 1e-9
@@ -116,6 +119,8 @@ class Planner:
             return Obstacle.TURN
         if ticket.late:
             allowed = LATE_RISK / pressure if pressure else inf
+            if self._protection.closed_loop and offer.work < SLICE * goals.ttft:
+                allowed = max(allowed, SHORT_TURN_RISK)
         elif pressure or offer.risk:
             patience = max(MARGIN * goals.ttft - offer.delay - 2 * goals.tpot, _SAME)
             allowed = FIRST_RISK + (LAST_RISK - FIRST_RISK) * min(1.0, waited / patience) ** 2

@@ -4,7 +4,7 @@ import pytest
 
 from policies.jobs import Booking, Outcome, Reason, Refusal
 from policies.target import Gauges
-from tests.support.pools import job, make_pool, run_until, send, serve, taught
+from tests.support.pools import job, make_pool, pressed, run_until, send, serve, taught
 
 
 def blocked(seconds, **tuning):
@@ -147,3 +147,15 @@ def test_a_flood_is_seen_within_seconds_and_a_few_long_prompts_are_none(requests
         now = 4 * (number + 1) / requests
         pool.submit(job((number, tokens), now=now, tenant="eager"), now)
     assert pool.status(4.0)["flooding_tenants"] == floods
+
+
+@pytest.mark.parametrize(
+    ("chat", "tokens", "goes"), [(True, 12_000, True), (True, 60_000, False), (False, 12_000, False)]
+)
+def test_among_conversations_a_short_late_job_does_not_wait_for_streams(chat, tokens, goes):
+    pool = pressed(taught(make_pool(targets=1)), chat=chat)
+    for number in range(4):
+        booking = pool.book(job((number, 100), now=9.9), pool.targets[0], 9.9)
+        booking.output_tokens = 1
+        pool.first_output(booking, 10.0)
+    assert bool(pool.submit(job(("late", tokens)), 10.0)) is goes
