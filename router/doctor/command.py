@@ -15,7 +15,7 @@ from replica.launch.engine import local_url
 from router.compat import translate
 from router.doctor.findings import Report
 from router.insight.asking import NoRouterError, ask
-from router.settings import Settings
+from router.up.options import UpOptions
 
 MOST_SECS = 900.0
 _NAMING_FLAGS = ("--worker-urls", "--config", "--service-discovery")
@@ -25,8 +25,8 @@ class _Own(Options, title=None):
     """Check a fleet end to end, and name the fix for each fault. Exits with 1 on a fault.
 
     With no flags it asks the router on this machine, with KVROUTE_ADMIN_KEY or --admin-key. It also
-    takes every flag of `kvroute serve`: given --worker-urls, --service-discovery or --config, it checks those
-    replicas itself.
+    takes every flag of `kvroute serve`: where --worker-urls, --service-discovery or --config name replicas,
+    it checks those itself.
     """
 
     admin_url: ServerUrl | None = Field(
@@ -37,8 +37,12 @@ class _Own(Options, title=None):
     timeout_secs: float = Field(30, gt=0, le=600, description="for each test request to a replica")
 
 
-class DoctorSettings(Settings, _Own):
-    other_names: ClassVar = Settings.other_names | _Own.other_names
+class DoctorSettings(UpOptions, _Own):
+    """The file of `kvroute up` names no replicas, but says where its router is."""
+
+    positional = ()
+    passed_on = None
+    other_names: ClassVar = UpOptions.other_names | _Own.other_names
 
     @property
     def names_replicas(self) -> bool:

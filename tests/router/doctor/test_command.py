@@ -58,6 +58,15 @@ async def test_from_a_routers_config_file_with_no_router(doctor, tmp_path, free_
 
 
 @pytest.mark.integration
+async def test_the_file_of_kvroute_up_leads_to_its_router(doctor, tmp_path):
+    async with emulated({}) as replicas, router_for(replicas, "--admin-key", "k") as router:
+        config, port = tmp_path / "up.yaml", router.admin_url.rpartition(":")[2]
+        config.write_text(f"model: m\nreplicas: 1\nvllm_args: -tp 2\nadmin_port: {port}\nadmin_key: k\n")
+        code, output = await doctor("--config", config)
+    assert (code, output.splitlines()[0]) == (0, f"1 replica, through the router at {router.admin_url}")
+
+
+@pytest.mark.integration
 async def test_with_replicas_in_variables_a_running_router_comes_first(doctor, monkeypatch, free_port):
     async with emulated({}) as (replica,), router_for([replica]) as router:
         monkeypatch.setenv("KVROUTE_WORKER_URLS", replica.url)
