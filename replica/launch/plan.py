@@ -57,6 +57,11 @@ class Plan:
     offload_bytes: int
     max_sequences: int | None = None
 
+    @property
+    def served_name(self) -> str:
+        """What clients call the model."""
+        return self.arguments.text("--served-model-name") or self.model
+
     def engine(
         self,
         number: int,

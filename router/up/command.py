@@ -50,7 +50,7 @@ def main(argv: list[str], prog: str) -> int:
         redis_url = options.redis_url
         # They stop in this order, so a replica goes only once the router has drained.
         return run_until_stopped(
-            [router.run(), _announce(options, router, replicas, clients, admin)],
+            [router.run(), _announce(plan.served_name, options, router, replicas, clients, admin)],
             [replica.run() for replica in replicas],
             [keep_publishing(engine, redis_url, options.redis_password) for engine in engines if redis_url],
             on_hangup=router.replace,
@@ -80,6 +80,7 @@ def _supervisors(engines: Sequence[Engine], options: UpOptions, port: int) -> li
 
 
 async def _announce(
+    model: str,
     options: UpOptions,
     router: RouterKeeper,
     replicas: Sequence[Supervisor],
@@ -91,7 +92,7 @@ async def _announce(
     url = local_url(options.host, clients.getsockname()[1], "https" if options.tls_cert_path else "http")
     admin_url = local_url(options.admin_host, admin.getsockname()[1])
     await _until_routable(admin_url, options, {replica.engine.url for replica in replicas})
-    log.info("ready: %s is served at %s/v1, with admin and metrics at %s", options.model, url, admin_url)
+    log.info("ready: %s is served at %s/v1, with admin and metrics at %s", model, url, admin_url)
 
 
 async def _until_routable(admin_url: str, options: UpOptions, urls: set[str]) -> None:

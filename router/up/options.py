@@ -63,8 +63,7 @@ def _tokens(plan: Plan) -> dict[str, Any]:
         "chat_template": template,
         "chat_template_content_format": arguments.text("--chat-template-content-format"),
         "default_chat_template_kwargs": arguments.json("--default-chat-template-kwargs"),
-        "tokenizer": plan.other_tokenizer
-        and f"{arguments.text('--served-model-name') or plan.model}={plan.other_tokenizer}",
+        "tokenizer": plan.other_tokenizer and f"{plan.served_name}={plan.other_tokenizer}",
     }
     return {name: value for name, value in found.items() if value}
 

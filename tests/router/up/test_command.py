@@ -68,6 +68,12 @@ def test_one_replica_for_each_group_of_gpus_and_a_drain_before_they_stop(box):
         assert not folder.exists()
 
 
+def test_ready_gives_the_name_that_clients_must_use(box):
+    with Up(box.model, "--replicas", 1, "--", "--served-model-name", "small", "alias", env=box.env) as up:
+        up.wait_for_log(READY)
+        assert f"ready: small is served at {up.url}/v1" in up.log
+
+
 def test_nothing_outlives_a_launcher_that_is_killed(box):
     with Up(box.model, "--replicas", 2, env=box.env) as up:
         up.wait_for_log(READY)
