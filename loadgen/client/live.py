@@ -19,6 +19,7 @@ from loadgen.client.probe import Server, is_emulated, probe
 from loadgen.client.prompts import PromptWriter
 from loadgen.report.runs import Run
 from loadgen.report.summary import Kind, Targets, summarize
+from loadgen.report.table import errors
 from loadgen.workloads.base import Traffic
 from loadgen.workloads.pieces import Encode
 from replica.command.errors import UsageError
@@ -58,8 +59,8 @@ class LiveTest:
             try:
                 await driver.play(self.traffic.at(load))
                 whole = True
-            except* UsageError as errors:  # a bad row in a part of the trace that was not read ahead
-                raise errors.exceptions[0] from None
+            except* UsageError as group:  # a bad row in a part of the trace that was not read ahead
+                raise group.exceptions[0] from None
             finally:
                 bar.cancel()
                 kind = kind or ("emulated" if server.emulated else "real")
@@ -107,7 +108,7 @@ def _notes(run: Run, server: Server, in_flight: int) -> Iterator[str]:
             f"Leave them out with --max-context {server.context or 'TOKENS'}, or use --length-scale."
         )
     if summary.errors:
-        yield "Errors: " + ", ".join(f"{count:,} {kind}" for kind, count in summary.error_kinds.items()) + "."
+        yield f"Errors: {errors(summary)}."
     if summary.completed and summary.hit_rate is None:
         yield "The server reports no cached tokens; vLLM does so with --enable-prompt-tokens-details."
     if not server.dialect.extended:

@@ -12,7 +12,7 @@ from loadgen.report.files import print_json
 from loadgen.report.knee import Knee, find_knee
 from loadgen.report.runs import describe_traffic
 from loadgen.report.summary import TargetOptions
-from loadgen.report.table import UNKNOWN, new_table, number, percent, progress_bars, show
+from loadgen.report.table import UNKNOWN, errors, new_table, number, percent, progress_bars, show
 from loadgen.sim.scenario import Scenario
 from loadgen.workloads.options import WorkloadOptions, open_traffic
 from policies.tuning import Tuning
@@ -132,6 +132,5 @@ def _print(answers: list[Answer], test: SimulatedTest, options: PlanOptions, pro
     short = [answer.size for answer in answers if not answer.size.enough]
     if any(size.replicas < options.max_replicas for size in short):
         print("Where a fleet is not enough, doubling it had not helped: requests miss even unqueued.")
-    if errors := next((size.summary.error_kinds for size in short if size.summary.errors), None):
-        kinds = ", ".join(f"{count:,} {kind}" for kind, count in errors.items())
+    if kinds := next((errors(size.summary) for size in short if size.summary.errors), None):
         print(f"Errors: {kinds}. --max-context leaves out requests that are too long for the model.")

@@ -32,6 +32,10 @@ def _spread(spread: Spread, unit: float = 1) -> str:
     return " / ".join(number(value * unit) for value in values if value is not None) or UNKNOWN
 
 
+def errors(summary: Summary) -> str:
+    return ", ".join(f"{count:,} {kind}" for kind, count in summary.error_kinds.items()) or "0"
+
+
 FIGURES: dict[str, Callable[[Summary], str]] = {
     "Goodput, requests/s": lambda s: number(s.goodput),
     "Good requests": lambda s: percent(s.good_share),
@@ -41,7 +45,7 @@ FIGURES: dict[str, Callable[[Summary], str]] = {
     "Held in router, p99, s": lambda s: number(s.held_s.p99),
     "Hit rate (ideal)": lambda s: f"{percent(s.hit_rate)} ({percent(s.ideal_hit_rate)})",
     "Requests": lambda s: number(s.requests),
-    "Errors (refusals)": lambda s: f"{s.errors:,} ({s.refused:,})",
+    "Errors": errors,
     "Throughput to the end, requests/s": lambda s: number(s.throughput),
     "Output tokens/s": lambda s: number(s.output_tokens_per_s),
     "Tokens: total": lambda s: number(s.tokens.total),

@@ -5,6 +5,7 @@ import pytest
 
 from loadgen.report.knee import find_knee
 from loadgen.report.summary import Targets, is_good, summarize
+from loadgen.report.table import print_summaries
 from loadgen.results import Result, Results
 
 TARGETS = Targets(ttft_s=2, tpot_s=0.1)
@@ -44,6 +45,13 @@ def test_figures_of_a_run():
     assert (summary["goodput"], summary["good_share"], summary["throughput"]) == (0.8, 0.8, 9 / 12)
     assert (summary["ttft_s"]["p50"], summary["ttft_s"]["max"], summary["tpot_s"]["p50"]) == (1, 3, 1 / 99)
     assert (summary["refused"], summary["replica_requests"]) == (1, {"a": 8})
+
+
+def test_the_table_says_what_the_errors_were(capsys):
+    results = [result(), *(result(error=kind) for kind in ("refused", "too_long", "too_long"))]
+    print_summaries({"a": summarize(results, TARGETS), "b": summarize([result()], TARGETS)}, "simulated", "")
+    rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "Errors 2 too_long, 1 refused 0" in rows
 
 
 def test_the_warm_up_is_the_first_requests_sent():
