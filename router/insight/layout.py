@@ -23,7 +23,7 @@ def route(answer: dict[str, Any]) -> str:
     rows = [["  replica", "cached", "cost", *terms]]
     for replica in sorted(answer["replicas"], key=lambda each: each["cost"]):
         name = _name(replica["url"], replica["rank"])
-        costs = [f"{replica[term]:.3f}" for term in ("cost", *terms)]
+        costs = [f"{replica[term]:z.3f}" for term in ("cost", *terms)]
         rows.append([f"{'*' if name == chosen else ' '} {name}", f"{replica['cached_tokens']:,}", *costs])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]

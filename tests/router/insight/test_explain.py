@@ -4,7 +4,7 @@ import json
 import pytest
 
 from replica.command.errors import UsageError
-from router.insight import explain
+from router.insight import explain, layout
 from tests.support import misses as planted
 from tests.support.misses import Writer, asking, emulated, play
 from tests.support.ports import free_port
@@ -78,6 +78,12 @@ def test_what_is_not_a_change_loses_nothing(run):
     assert "Reuse lost" not in run([one, other])
     assert "They are the same." in run([one, one])
     assert "in cache_salt" in run([one, one | {"cache_salt": "x"}])
+
+
+def test_a_term_of_nothing_has_no_sign():
+    replica = {"url": "r", "rank": None, "cached_tokens": 0, "cost": 1.0, "affinity": -0.0}
+    answer = {"prompt_tokens": 1, "exact_tokens": True, "model": "m", "policy": "p", "replicas": [replica]}
+    assert layout.route(answer | {"choice": "r", "choice_rank": None}).split()[-2:] == ["1.000", "0.000"]
 
 
 def test_a_prompt_cannot_drive_the_terminal(run):
