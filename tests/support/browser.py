@@ -1,6 +1,5 @@
 """A real Chromium, driven over its DevTools protocol."""
 
-import base64
 import os
 import shutil
 import tempfile
@@ -64,13 +63,6 @@ class Page:
             return True
 
         await eventually_async(check, timeout=60, interval=0.1)
-
-    async def screenshot(self):
-        """A PNG of the whole page."""
-        width, height = await self.run("[innerWidth, document.body.offsetHeight]")
-        clip = {"x": 0, "y": 0, "width": width, "height": height, "scale": 1}
-        shot = await self.call("Page.captureScreenshot", clip=clip, captureBeyondViewport=True)
-        return base64.b64decode(shot["data"])
 
     async def _send(self, method, **params):
         await self._socket.send_json({"id": (sent := next(self._ids)), "method": method, "params": params})
