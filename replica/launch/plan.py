@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from pydantic import Field, PositiveFloat
 
@@ -42,8 +43,8 @@ class EngineOptions(Options, title="engine"):
     )
     vllm_args: list[str] = Field([], description="arguments for `vllm serve`, which win over our defaults")
 
-    positional = ("model",)
-    passed_on = "vllm_args"
+    positional: ClassVar[tuple[str, ...]] = ("model",)
+    passed_on: ClassVar[str | None] = "vllm_args"
 
 
 @dataclass(frozen=True)
