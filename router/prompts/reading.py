@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from math import inf
+from time import monotonic
 
 from policies.keys import TOKEN_BYTES
 from router.apis.base import Api
@@ -81,6 +82,7 @@ async def add_tokens(call: Call, opened: Opened, model: Model | None, caches: Ca
             raise InexactError("unsupported")
         if fields.is_chat:
             pieces, add_special = await _render(fields, model, caches, seed, pace)
+            await pace.next_phase()
             call.tokens, call.exact_length = await _tokenize(pieces, add_special, fields, model, seed, pace)
         else:
             texts = await fields.read_prompt(Items(caches.items, TEXT, seed, pace))
@@ -131,7 +133,8 @@ async def _tokenize(
     elif model is None:
         raise InexactError("no_tokenizer")
     else:
-        await pace.next_phase()
+        if monotonic() > pace.until:  # no phase of its own: a batch would queue once for each prompt
+            await pace.pause()
         whole = await model.tokenizer.encode(prompt, seed, pace)
         tokens = whole.tokens
         if add_special:
