@@ -254,10 +254,13 @@ class Upstream:
 
     async def connect(self) -> Connection:
         """Raises OSError, of which a timeout is one."""
-        async with asyncio.timeout(CONNECT_SECS):
-            _, connection = await self.loop.create_connection(
-                lambda: Connection(self), *self._address, ssl=self.tls
-            )
+        try:
+            async with asyncio.timeout(CONNECT_SECS):
+                _, connection = await self.loop.create_connection(
+                    lambda: Connection(self), *self._address, ssl=self.tls
+                )
+        except UnicodeError:  # as for an empty or overlong label
+            raise socket.gaierror(socket.EAI_NONAME, "its host name is not valid") from None
         return connection
 
     def keep(self, connection: Connection) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import json
 import random
 import ssl
-import subprocess
 from collections import Counter
 from contextlib import suppress
 from itertools import pairwise
@@ -15,6 +14,7 @@ import psutil
 import pytest
 
 from router.http.upstream import Upstream
+from tests.support.certificates import certificate
 from tests.support.routers import Router
 from tests.support.scripted import CHAT, ScriptedReplica, answer, chat, chunk, status
 from tests.support.waiting import eventually_async
@@ -84,6 +84,14 @@ async def test_memory_is_flat_over_100_000_requests_with_errors_and_aborts():
         assert "Traceback" not in router.log
 
 
+async def test_a_first_replica_whose_name_cannot_be_looked_up_does_not_stop_it():
+    replica = await ScriptedReplica().start()
+    with Router(["--tokenizer", "none", "--worker-urls", "http://a..b:1", replica.url]) as router:
+        await started(router)
+        await eventually_async(lambda: "its host name is not valid" in router.log)
+        assert "Traceback" not in router.log
+
+
 async def test_a_flood_of_large_bodies_is_refused_rather_than_buffered():
     replica, body = await ScriptedReplica().start(), json.dumps(chat(padding="x" * 20_000_000)).encode()
     release = asyncio.Event()
@@ -109,31 +117,8 @@ async def test_a_flood_of_large_bodies_is_refused_rather_than_buffered():
         assert (await upstream.fetch(b"POST", CHAT.encode(), b"", 120, body)).status == 200
 
 
-@pytest.fixture
-def certificate(tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    subprocess.run(
-        [
-            *(
-                "openssl",
-                "req",
-                "-x509",
-                "-newkey",
-                "ec",
-                "-pkeyopt",
-                "ec_paramgen_curve:prime256v1",
-                "-nodes",
-            ),
-            *("-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", cert),
-        ],
-        check=True,
-        capture_output=True,
-    )
-    return cert, key
-
-
-async def test_tls_on_both_sides_and_no_secret_in_logs_or_metrics(certificate, tmp_path):
-    cert, key = certificate
+async def test_tls_on_both_sides_and_no_secret_in_logs_or_metrics(tmp_path):
+    cert, key = certificate(tmp_path)
     server = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=cert)
     server.load_cert_chain(cert, key)
     server.verify_mode = ssl.CERT_REQUIRED
