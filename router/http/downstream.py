@@ -1,7 +1,9 @@
 """One client connection: whole requests in, one reply at a time out."""
 
 import asyncio
+import fcntl
 import logging
+import termios
 from collections import deque
 from math import inf
 from time import monotonic
@@ -74,6 +76,7 @@ class Downstream(asyncio.Protocol):
         self._source: Source | None = None
         self.read_by = server.now + server.limits.stall_secs
         self.write_by = inf
+        self._flush_by = inf
 
     @property
     def busy(self) -> bool:
@@ -201,8 +204,19 @@ class Downstream(asyncio.Protocol):
             self._refuse(408, "The request arrived too slowly.")
         elif self._requests and self.write_by >= self._server.now:
             self.read_by = inf  # we are the ones who stopped reading
-        else:
+        elif not (self._server.closing and self._is_flushing()):
             self.abort()
+
+    def _is_flushing(self) -> bool:
+        """Whether its last reply is still on its way, and has time left."""
+        now, sock = self._server.now, self._transport.get_extra_info("socket")
+        self._flush_by = min(self._flush_by, now + self._server.limits.stall_secs)
+        if sock is None or min(self._flush_by, self.write_by) < now:
+            return False
+        # A TLS transport does not count what it has encrypted, but the kernel then has some too.
+        return self._transport.get_write_buffer_size() > 0 or any(
+            fcntl.ioctl(sock.fileno(), termios.TIOCOUTQ, bytes(4))
+        )
 
     def abort(self) -> None:
         self._transport.abort()
@@ -242,6 +256,8 @@ class Downstream(asyncio.Protocol):
         self._server.connections.add(self)
         if len(self._server.connections) > self._server.limits.connections:
             self._refuse(503, "The router has too many open connections (--max-connections).")
+        elif self._server.stopped:
+            self.retire()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(self)

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import ssl
 from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any, Protocol
 
 import msgspec
@@ -14,6 +15,8 @@ from router.http.messages import Reply
 
 SWEEP_SECS = 0.5
 TURN_SECS = 0.002
+BACKLOG = 4096
+ACCEPTS_IN_A_TURN = 32
 
 
 class Handler(Protocol):
@@ -44,24 +47,27 @@ class Server:
         self.buffered = 0
         self.closing = False
         """Each reply now ends its connection."""
+        self.stopped = False
+        """It listens no more."""
         self.now = self.loop.time()
         """A coarse clock: one sweep enforces all deadlines, so that a request needs no timer."""
         self._listener: asyncio.Server | None = None
+        self._opening: set[asyncio.Task[None]] = set()
         self._sweeper: asyncio.TimerHandle | None = None
 
     async def listen(self, sock: socket.socket, tls: ssl.SSLContext | None = None) -> None:
         self._sweep()
-        self._listener = await self.loop.create_server(
-            lambda: Downstream(self), sock=sock, ssl=tls, backlog=4096
-        )
+        self._socket, self._tls = sock, tls
+        self._listener = await self.loop.create_server(self._accepted, sock=sock, ssl=tls, backlog=BACKLOG)
 
     @property
     def busy(self) -> int:
         return sum(connection.busy for connection in self.connections)
 
     def stop_listening(self) -> None:
-        self.closing = True
+        self.closing = self.stopped = True
         if self._listener:
+            self._accept(BACKLOG)  # closing would reset those in the kernel's queue, requests and all
             self._listener.close()
         for connection in self.connections:
             connection.retire()
@@ -69,8 +75,26 @@ class Server:
     def close(self) -> None:
         if self._sweeper:
             self._sweeper.cancel()
+        for task in self._opening:
+            task.cancel()
         for connection in list(self.connections):
             connection.abort()
+
+    def _accepted(self) -> Downstream:
+        """uvloop takes one connection in a turn, and a busy router may have only a hundred turns a second."""
+        self._accept(ACCEPTS_IN_A_TURN - 1)
+        return Downstream(self)
+
+    def _accept(self, most: int) -> None:
+        with suppress(OSError):  # none is left; or the loop will meet the same error, and deal with it
+            for _ in range(most):
+                task = self.loop.create_task(self._open(self._socket.accept()[0]))
+                self._opening.add(task)
+                task.add_done_callback(self._opening.discard)
+
+    async def _open(self, sock: socket.socket) -> None:
+        with suppress(OSError):  # a handshake that failed
+            await self.loop.connect_accepted_socket(lambda: Downstream(self), sock, ssl=self._tls)
 
     def _sweep(self) -> None:
         self.now = now = self.loop.time()
