@@ -59,13 +59,15 @@ class Convoy(_FutureLike):
             self._moving = True
             self._loop.call_soon(self._move)
 
-    def _move(self) -> None:
-        waiting, until = self.waiting, monotonic() + self._turn_secs
+    def _move(self, stopped: float = inf) -> None:
+        """It goes on for as long as it has stood, or all in it would share the time of one other task."""
+        waiting, now = self.waiting, monotonic()
+        until = now + max(self._turn_secs, now - stopped)
         while waiting:
             wake, context = waiting.popleft()
             context.run(wake, self._done)
-            if monotonic() > until:
-                self._loop.call_soon(self._move)
+            if (now := monotonic()) > until:
+                self._loop.call_soon(self._move, now)
                 return
         self._moving = False
 

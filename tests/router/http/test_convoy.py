@@ -90,3 +90,23 @@ def test_a_task_keeps_its_timeouts_and_its_context(run):
         assert await asyncio.gather(*tasks) == tasks
 
     run(main())
+
+
+def test_it_gets_as_much_time_as_the_rest_of_a_busy_loop(run, monkeypatch):
+    async def main():
+        async def light():
+            clock[0] += 1
+
+        convoy = Convoy(2)
+        stops, tasks = await waiting(convoy, *[light] * 200)
+        assert all(stop.go() for stop in stops)
+        served = []
+        while convoy.waiting:
+            await asyncio.sleep(0)
+            clock[0] += 50  # as when many long prompts each take their slice
+            served.append(sum(task.done() for task in tasks))
+        return served
+
+    clock = [0]
+    monkeypatch.setattr("router.http.convoy.monotonic", lambda: clock[0])
+    assert run(main()) == [3, 54, 105, 156, 200]
