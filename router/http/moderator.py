@@ -94,13 +94,19 @@ class Moderator:
         writes = []
         for descriptor, data in [(descriptor, _read(descriptor)) for descriptor, _ in ready]:
             shortcut = self._shortcuts.get(descriptor)
-            if shortcut and data.startswith(_SIZE_LINES.get(len(data), ())) and (client := shortcut(data)):
-                writes.append((client, data))
-            else:
-                self._deliver(descriptor, data)
-        for client, data in writes:
-            if not client.is_closing():
-                client.write(data)
+            try:
+                if shortcut and data.startswith(_SIZE_LINES.get(len(data), ())) and (out := shortcut(data)):
+                    writes.append((descriptor, out, data))
+                else:
+                    self._deliver(descriptor, data)
+            except Exception:
+                _give_up(self._streams[descriptor])
+        for descriptor, out, data in writes:
+            try:
+                if not out.is_closing():
+                    out.write(data)
+            except Exception:
+                _give_up(self._streams[descriptor])
         if not self.count(len(ready)):
             for stream in list(islice(self._streams.values(), MOST_IN_A_TURN)):
                 stream.unbatch()
@@ -123,8 +129,13 @@ class Moderator:
                     stream.delay_acks()
                 self._shortcuts[descriptor] = stream.shortcut()
         except Exception:
-            log.exception("a stream met a fault in the router itself")
-            stream.abort()
+            _give_up(stream)
+
+
+def _give_up(stream: Stream) -> None:
+    """Or the timer would stop, and every other stream with it."""
+    log.exception("a stream met a fault in the router itself")
+    stream.abort()
 
 
 def _read(descriptor: int) -> bytes:

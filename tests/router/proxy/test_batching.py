@@ -176,6 +176,33 @@ async def test_an_abort_in_a_batched_stream_is_seen():
         assert b"aborted the request" in await body_of(reader)
 
 
+@pytest.mark.parametrize("where", ["shortcut", "write"])
+async def test_a_fault_of_ours_in_one_stream_ends_only_that_one(where, monkeypatch, caplog):
+    def fail(*_):
+        raise RuntimeError("planted")
+
+    def on_chunk(attempt, data):
+        if attempt is not victim:
+            return real(attempt, data)
+        return fail() if where == "shortcut" else SimpleNamespace(is_closing=bool, write=fail)
+
+    victim, real = None, Attempt._on_chunk
+    monkeypatch.setattr(Attempt, "_on_chunk", on_chunk)
+    async with talking() as (r, _):
+        reply = asyncio.create_task(r.post(chat(stream=True)))
+        await eventually_async(lambda: batched(r))
+        (first,) = attempts = r.router.fleet.engines[0].replica.attempts
+        _, writer = await r.connect(request_bytes(chat(stream=True)))
+        await eventually_async(lambda: batched(r) == 2)
+        (other,), victim = attempts - {first}, first
+        await eventually_async(reply.done)
+        assert b"The reply is incomplete" in reply.result().data
+        assert "planted" in caplog.text
+        relayed = other.booking.output_tokens
+        await eventually_async(lambda: other.booking.output_tokens > relayed)
+        writer.close()
+
+
 async def test_a_client_that_leaves_a_batched_stream_closes_its_upstream():
     async with talking() as (r, _):
         _, writer = await r.connect(request_bytes(chat(stream=True)))
