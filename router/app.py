@@ -91,8 +91,7 @@ class Router:
             await self.admin.close()
         with suppress(TimeoutError):
             async with asyncio.timeout(self.settings.shutdown_grace_period_secs):
-                while self.server.connections:
-                    await asyncio.sleep(0.05)
+                await self.server.emptied()
 
     async def close(self) -> None:
         if busy := self.server.busy:

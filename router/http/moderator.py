@@ -91,22 +91,22 @@ class Moderator:
         assert self._epoll is not None
         ready = self._epoll.poll(0, MOST_IN_A_TURN)
         # Reads first and writes last, as each kind of work is quicker while its code is in the CPU's caches.
-        writes = []
-        for descriptor, data in [(descriptor, _read(descriptor)) for descriptor, _ in ready]:
+        reads, writes = [(number, self._streams[number], _read(number)) for number, _ in ready], []
+        for descriptor, stream, data in reads:
             shortcut = self._shortcuts.get(descriptor)
             try:
                 if shortcut and data.startswith(_SIZE_LINES.get(len(data), ())) and (out := shortcut(data)):
-                    writes.append((descriptor, out, data))
+                    writes.append((stream, out, data))
                 else:
-                    self._deliver(descriptor, data)
+                    self._deliver(descriptor, stream, data)
             except Exception:
-                _give_up(self._streams[descriptor])
-        for descriptor, out, data in writes:
+                _give_up(stream)
+        for stream, out, data in writes:
             try:
                 if not out.is_closing():
                     out.write(data)
             except Exception:
-                _give_up(self._streams[descriptor])
+                _give_up(stream)
         if not self.count(len(ready)):
             for stream in list(islice(self._streams.values(), MOST_IN_A_TURN)):
                 stream.unbatch()
@@ -117,19 +117,15 @@ class Moderator:
         if self._ticking:
             self._loop.call_later(0 if len(ready) == MOST_IN_A_TURN else PERIOD_SECS, self._tick)
 
-    def _deliver(self, descriptor: int, data: bytes) -> None:
-        stream = self._streams[descriptor]
-        try:
-            if not 0 < len(data) < READ_BYTES:  # the loop deals with an end, an error or a flood
-                stream.unbatch()
-            if data:
-                stream.data_received(data)
-            if descriptor in self._streams:
-                if descriptor not in self._shortcuts:
-                    stream.delay_acks()
-                self._shortcuts[descriptor] = stream.shortcut()
-        except Exception:
-            _give_up(stream)
+    def _deliver(self, descriptor: int, stream: Stream, data: bytes) -> None:
+        if not 0 < len(data) < READ_BYTES:  # the loop deals with an end, an error or a flood
+            stream.unbatch()
+        if data:
+            stream.data_received(data)
+        if descriptor in self._streams:
+            if descriptor not in self._shortcuts:
+                stream.delay_acks()
+            self._shortcuts[descriptor] = stream.shortcut()
 
 
 def _give_up(stream: Stream) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import msgspec
 
 from router.http.convoy import Convoy
-from router.http.downstream import Downstream, Request
+from router.http.downstream import RETIRE_SECS, Downstream, Request
 from router.http.messages import Reply
 
 SWEEP_SECS = 0.5
@@ -71,6 +71,13 @@ class Server:
             self._listener.close()
         for connection in self.connections:
             connection.retire()
+
+    async def emptied(self) -> None:
+        """After `stop_listening`. Those that it has just accepted are not among `connections` yet."""
+        if self._opening:
+            await asyncio.wait(self._opening, timeout=RETIRE_SECS)
+        while self.connections:
+            await asyncio.sleep(0.05)
 
     def close(self) -> None:
         if self._sweeper:

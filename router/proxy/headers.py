@@ -28,7 +28,7 @@ def _some_ids() -> list[bytes]:
 class HeaderRules:
     def __init__(self, settings: Settings) -> None:
         self._id_headers = [name.lower().encode() for name in settings.request_id_headers]
-        self._origins = {origin.rstrip("/").encode() for origin in settings.cors_allowed_origins}
+        self._origins = {origin.encode() for origin in settings.cors_allowed_origins}
         self._new_ids = chain.from_iterable(iter(_some_ids, None))
         key = settings.replica_key
         self._auth = bearer_line(key)

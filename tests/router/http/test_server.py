@@ -63,6 +63,8 @@ def test_those_that_wait_when_it_stops_listening_are_answered():
     async def main():
         async with queued(100) as (server, clients):
             server.stop_listening()
+            await server.emptied()
+            server.close()
             for reply in await heard(clients):
                 assert reply.startswith(b"HTTP/1.1 200")
                 assert b"connection: close" in reply

@@ -12,6 +12,7 @@ from replica.publish import publish
 from replica.store import format as fmt
 from replica.store import reader, writer
 from replica.store.connection import connect
+from tests.support import certificates
 from tests.support.events import EventEngine, recording_target, removed, running, started_feeds, stored
 from tests.support.ports import free_port
 from tests.support.redis_server import RedisServer
@@ -286,10 +287,7 @@ async def test_a_thousand_targets_share_three_connections(engine, redis_url, red
 
 
 async def test_tls_and_passwords_work_and_are_never_logged(engine, tmp_path, caplog):
-    key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=redis"
-    files = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
-    subprocess.run([*request.split(), *files], check=True, capture_output=True)
+    (certificate, key), port = certificates.certificate(tmp_path), free_port()
     tls = [
         "--tls-port",
         port,
