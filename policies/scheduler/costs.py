@@ -58,8 +58,6 @@ class Costs:
         self._tuning, self._speeds = fleet.tuning, fleet.speeds
         self._goals, self._replies, self._protection = goals, replies, protection
         self._sessions: OrderedDict[int, str] = OrderedDict()
-        self.queued = 0.0
-        """Held jobs for each target."""
 
     def quote(self, ticket: Ticket, targets: list[Target], matches: list[Match], now: float) -> None:
         """Give the ticket an offer from each target, with the terms that depend on what it holds."""
@@ -108,7 +106,7 @@ class Costs:
         goals, session = self._goals, ticket.job.session
         hinted = None if session is None else self._sessions.get(hash(session))
         dearness, loyalty = (
-            COPY * (1 + goals.pressure) + QUEUED * self.queued * ticket.continues,
+            COPY * (1 + goals.pressure) + QUEUED * goals.queued * ticket.continues,
             LOYALTY * goals.ttft,
         )
         if self._fairness.is_overrun(warmest.target, ticket.job.tenant):

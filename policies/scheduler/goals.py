@@ -29,6 +29,8 @@ class Goals:
         self._faded_at = self._refreshed_at = -inf
         self.pressure = 0.0
         """From 0, where latency alone counts, to 1, where jobs give way to keep others within the targets."""
+        self.queued = 0.0
+        """Held jobs for each target."""
         self.refresh(-inf)
 
     def refresh(self, now: float) -> None:

@@ -40,7 +40,7 @@ class Holding:
         queue = self.queue
         self.overload.watch(now)
         self._follow_tuning()
-        self._desk.costs.queued = len(queue.tickets) / (len(self._desk.fleet.targets) or 1)
+        self._goals.queued = len(queue.tickets) / (len(self._desk.fleet.targets) or 1)
         decisions: list[Decision] = []
         for ticket in queue.ringing(now):
             queue.remove(ticket)

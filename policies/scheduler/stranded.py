@@ -2,6 +2,8 @@
 
 Its cache is there, and room usually comes within seconds, so by its price it would never move. But long
 replies can keep a target full for minutes.
+
+The more jobs are held, the less it pays to move: the prefill delays them all, until they too would move.
 """
 
 from heapq import nsmallest
@@ -31,18 +33,19 @@ class Stranded:
 
     def surcharge(self, ticket: Ticket, offer: Offer, now: float) -> float:
         """Where all targets are short of room, it is the same for all, and nothing moves."""
-        target = offer.target
-        lately = now < self.cramped_at.get(target, -inf) + CRAMPED * self._goals.ttft
-        return IMPATIENCE * (now - ticket.job.arrived) if offer.memory or lately or target.wants else 0.0
+        target, goals = offer.target, self._goals
+        lately = now < self.cramped_at.get(target, -inf) + CRAMPED * goals.ttft
+        if offer.memory or lately or target.wants:
+            return IMPATIENCE * (now - ticket.job.arrived) / (1 + goals.queued)
+        return 0.0
 
     def soonest(self, ticket: Ticket, cheapest: Offer) -> Offer:
         """For a turn that is due: the client's own timeout is near, so its first token counts for most."""
         if not (cheapest.memory and ticket.continues):
             return cheapest
         likely = nsmallest(FEW, ticket.offers, key=lambda offer: offer.memory + offer.delay)
-        return min(
-            (cheapest, *likely), key=lambda offer: self._start(ticket, offer) + PREFILL_WEIGHT * offer.delay
-        )
+        weight = PREFILL_WEIGHT * (1 + self._goals.queued)
+        return min((cheapest, *likely), key=lambda offer: self._start(ticket, offer) + weight * offer.delay)
 
     def _start(self, ticket: Ticket, offer: Offer) -> float:
         """Seconds until its prefill would begin, going by how far each reply there has come."""

@@ -49,3 +49,13 @@ def test_when_due_it_goes_where_replies_should_end_sooner():
     waited, target = wait_out(pool)
     assert target is other
     assert 40 < waited < 45
+
+
+def test_when_due_it_stays_if_its_prefill_would_delay_a_long_queue():
+    pool, home, other = chat_and_targets()
+    fill(pool, home, 1000)
+    fill(pool, other, 10)
+    assert pool.submit(turn := job(("chat", 20_100), now=20.0), 20.0) == []
+    for number in range(24):
+        assert pool.submit(job((number, 20_000), now=30.0), 30.0) == []
+    assert [booking.target for _, booking in run_until(pool, 66.0) if booking.job is turn] == [home]
