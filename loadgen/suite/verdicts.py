@@ -50,13 +50,15 @@ def _all(standings: Sequence[Standing], floods: Sequence[Flooded]) -> Iterator[V
     )
     yield _most(f"{light}, refusals", 0, each(lambda s: s.light.ours.refused))
 
-    knees = each(lambda s: ratio(s.our_knee.load, s.peer_knee.load))
+    # Where no peer has a knee, a ratio to it would carry any mean.
+    with_knee = [s for s in standings if s.peer_knee.load]
+    knees = each(lambda s: ratio(s.our_knee.load, s.peer_knee.load), with_knee)
     yield _least("The knee", 0.98, knees)
     yield _mean(
         "The knee's geometric mean", 1.05, knees, lambda values: geometric_mean(values) if all(values) else 0
     )
 
-    kept = each(lambda s: ratio(s.past.ours.goodput, s.peer_knee.goodput))
+    kept = each(lambda s: ratio(s.past.ours.goodput, s.peer_knee.goodput), with_knee)
     yield _mean(
         "Past the knee, the mean share kept of the best peer's goodput at its knee", 0.85, kept, fmean
     )

@@ -73,3 +73,13 @@ def test_a_row_runs_once_and_then_comes_from_the_cache(tmp_path, monkeypatch, ca
     monkeypatch.setattr(runs, "simulate", None)
     assert command.main(argv, "suite") == status
     assert "At twice the knee (simulated)" in capsys.readouterr().out
+
+
+def test_a_case_where_no_peer_has_a_knee_does_not_lift_the_means():
+    usual, kneeless = standing(ROWS[1]), replace(standing(ROWS[2]), peer_knee=KneeFigures("peer", 0, 0))
+    alone, both = (
+        [verdict.figure for verdict in verdicts(cases) if "mean" in verdict.claim]
+        for cases in ([usual], [usual, kneeless])
+    )
+    assert len(alone) == 2
+    assert both == alone
