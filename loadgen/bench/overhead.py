@@ -103,7 +103,8 @@ class _Trial:
             await asyncio.sleep(self._seconds * 1.6)
             figures[f"CPU µs, {name}"] = (router.cpu_seconds() - before) / (streams.events - events) * 1e6
             streams.delays = []
-            await asyncio.sleep(self._seconds / 3)
+            while not (streams.delays or streams.ended):
+                await asyncio.sleep(self._seconds / 3)
             for rank in (50, 99):
                 figures[f"Delay µs, {name}, p{rank}"] = float(np.percentile(streams.delays, rank)) * 1e6
             figures["MB after load"] = router.megabytes()

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.integration
 def test_every_router_gets_every_figure(monkeypatch, capsys):
     # A second kvroute stands in for a peer, whose installation would take a minute.
     monkeypatch.setattr(overhead, "command_for", lambda name, folder: command_for(OURS, folder))
-    overhead.main(["--peers", "smg", "--rounds", "1", "--seconds", "0.2", "--json"], "overhead")
+    overhead.main(["--peers", "smg", "--rounds", "1", "--seconds", "0.5", "--json"], "overhead")
     results = json.loads(capsys.readouterr().out)
     assert list(results) == [OURS, "smg"]
     assert results[OURS].keys() == results["smg"].keys()
