@@ -18,9 +18,17 @@ class Tasks:
         task.add_done_callback(self._ended)
         return task
 
-    async def close(self) -> None:
+    async def wait(self, secs: float) -> None:
+        """Until those that run now have ended, or for so long."""
+        if self._running:
+            await asyncio.wait(self._running, timeout=secs)
+
+    def cancel(self) -> None:
         for task in self._running:
             task.cancel()
+
+    async def close(self) -> None:
+        self.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)
 
     def _ended(self, task: asyncio.Task[None]) -> None:

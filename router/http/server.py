@@ -12,6 +12,7 @@ import msgspec
 from router.http.convoy import Convoy
 from router.http.downstream import RETIRE_SECS, Downstream, Request
 from router.http.messages import Reply
+from router.tasks import Tasks
 
 SWEEP_SECS = 0.5
 TURN_SECS = 0.002
@@ -52,7 +53,7 @@ class Server:
         self.now = self.loop.time()
         """A coarse clock: one sweep enforces all deadlines, so that a request needs no timer."""
         self._listener: asyncio.Server | None = None
-        self._opening: set[asyncio.Task[None]] = set()
+        self._opening = Tasks()
         self._sweeper: asyncio.TimerHandle | None = None
 
     async def listen(self, sock: socket.socket, tls: ssl.SSLContext | None = None) -> None:
@@ -74,16 +75,14 @@ class Server:
 
     async def emptied(self) -> None:
         """After `stop_listening`. Those that it has just accepted are not among `connections` yet."""
-        if self._opening:
-            await asyncio.wait(self._opening, timeout=RETIRE_SECS)
+        await self._opening.wait(RETIRE_SECS)
         while self.connections:
             await asyncio.sleep(0.05)
 
     def close(self) -> None:
         if self._sweeper:
             self._sweeper.cancel()
-        for task in self._opening:
-            task.cancel()
+        self._opening.cancel()
         for connection in list(self.connections):
             connection.abort()
 
@@ -95,9 +94,7 @@ class Server:
     def _accept(self, most: int) -> None:
         with suppress(OSError):  # none is left; or the loop will meet the same error, and deal with it
             for _ in range(most):
-                task = self.loop.create_task(self._open(self._socket.accept()[0]))
-                self._opening.add(task)
-                task.add_done_callback(self._opening.discard)
+                self._opening.start(self._open(self._socket.accept()[0]))
 
     async def _open(self, sock: socket.socket) -> None:
         with suppress(OSError):  # a handshake that failed
