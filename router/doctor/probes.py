@@ -102,7 +102,9 @@ class Prober:
     async def run(self) -> Probe:
         probe, engine, replica = self._probe, self._engine, self._engine.replica
         progress, rank = engine.metrics.progress, engine.rank or 0
-        sources = await event_sources(replica.url, len(replica.engines), self._fleet.settings, replica.tls)
+        sources = await event_sources(
+            replica.url, len(replica.engines), self._fleet.settings, replica.upstream
+        )
         probe.source = sources[rank] if sources and rank < len(sources) else None
         try:
             for sample in SAMPLES:

@@ -1,7 +1,6 @@
 """Finds where a replica's cache events come from: its flags if it has any, else its own word."""
 
 import logging
-import ssl
 
 from replica.events.sources import TIMEOUT_SECS, EventSource, discover_with, from_flags, named_source
 from router.http.messages import bearer_line
@@ -12,12 +11,12 @@ log = logging.getLogger(__name__)
 
 
 async def event_sources(
-    url: str, ranks: int, settings: Settings, tls: ssl.SSLContext | None
+    url: str, ranks: int, settings: Settings, upstream: Upstream
 ) -> list[EventSource | None] | None:
     """One entry for each data-parallel rank, or None if the replica did not answer."""
     endpoints = dict(map(named_source, settings.kv_event_source)).get(url)
     if endpoints is None:
-        found = await _ask(url, settings.replica_key, tls)
+        found = await _ask(url, settings.replica_key, upstream)
         return None if found is None else [found.get(rank) for rank in range(max(ranks, len(found)))]
     replays = dict(map(named_source, settings.kv_event_replay_source)).get(url, [])
     try:
@@ -27,9 +26,7 @@ async def event_sources(
         return [None] * ranks
 
 
-async def _ask(url: str, key: str | None, tls: ssl.SSLContext | None) -> dict[int, EventSource] | None:
-    upstream = Upstream(url, 0, tls)
-
+async def _ask(url: str, key: str | None, upstream: Upstream) -> dict[int, EventSource] | None:
     async def get(path: str) -> bytes:
         status, _, body = await upstream.fetch(b"GET", path.encode(), bearer_line(key), TIMEOUT_SECS)
         return body if status < 300 else b""
@@ -40,5 +37,3 @@ async def _ask(url: str, key: str | None, tls: ssl.SSLContext | None) -> dict[in
         return {}
     except OSError:
         return None
-    finally:
-        upstream.expire(everything=True)

@@ -113,7 +113,7 @@ class Monitor:
 
     async def _boot(self, served: Served, scrape: Scrape) -> None:
         replica, fleet = self._replica, self._fleet
-        sources = await event_sources(replica.url, len(scrape.engines) or 1, fleet.settings, replica.tls)
+        sources = await event_sources(replica.url, len(scrape.engines) or 1, fleet.settings, replica.upstream)
         if sources is None:
             return
         replica.release = await replica.ask_release()

@@ -32,7 +32,6 @@ _RELEASE = re.compile(rb'"version": ?"(\d{1,4})\.(\d{1,4})')
 class Replica:
     def __init__(self, url: str, settings: Settings, tls: ssl.SSLContext | None) -> None:
         self.url = url
-        self.tls = tls
         self.upstream = Upstream(url, settings.pool_idle_timeout_secs, tls)
         self.health = Health()
         self.served: Served | None = None
