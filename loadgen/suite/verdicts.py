@@ -37,6 +37,9 @@ def _all(standings: Sequence[Standing], floods: Sequence[Flooded]) -> Iterator[V
     def each(figure: Callable[[Standing], float], among: Sequence[Standing] = standings) -> dict[str, float]:
         return {standing.case.name: figure(standing) for standing in among}
 
+    def knee(standing: Standing) -> float:
+        return ratio(standing.our_knee.load, standing.peer_knee.load)
+
     def goodput_past(standing: Standing) -> float:
         return ratio(standing.past.ours.goodput, standing.past.peer.goodput)
 
@@ -50,10 +53,10 @@ def _all(standings: Sequence[Standing], floods: Sequence[Flooded]) -> Iterator[V
     )
     yield _most(f"{light}, refusals", 0, each(lambda s: s.light.ours.refused))
 
+    yield _least("The knee", 0.98, each(knee))
     # Where no peer has a knee, a ratio to it would carry any mean.
     with_knee = [s for s in standings if s.peer_knee.load]
-    knees = each(lambda s: ratio(s.our_knee.load, s.peer_knee.load), with_knee)
-    yield _least("The knee", 0.98, knees)
+    knees = each(knee, with_knee)
     yield _mean(
         "The knee's geometric mean", 1.05, knees, lambda values: geometric_mean(values) if all(values) else 0
     )

@@ -83,3 +83,9 @@ def test_a_case_where_no_peer_has_a_knee_does_not_lift_the_means():
     )
     assert len(alone) == 2
     assert both == alone
+
+
+def test_having_no_knee_is_a_miss_even_where_no_peer_has_one():
+    none = KneeFigures("any", 0, 0)
+    found = verdicts([replace(standing(ROWS[1]), peer_knee=none, our_knee=none)])
+    assert [verdict.claim for verdict in found if not verdict.holds] == ["The knee: at least 0.98"]
