@@ -4,98 +4,141 @@ A request runs more code than a CPU's caches and branch predictors hold, but a p
 phase costs much less when it runs for several requests in a row. Nobody waits for company.
 
 Yielding to the loop would not do: it reads the sockets after each turn, which scatters a group over all the
-phases. So a task awaits one of the objects here, which look like futures to it, and we wake it ourselves.
+phases. And waking an `asyncio.Task` costs most of what a phase saves. So a connection's coroutine is run by
+a `Rider`, which uses asyncio's hooks for tasks of other kinds.
 """
 
 import asyncio
+from asyncio import _enter_task, _leave_task
 from collections import deque
-from collections.abc import Callable, Generator
-from contextvars import Context
+from collections.abc import Awaitable, Coroutine, Generator
 from math import inf
 from time import monotonic
-from types import coroutine
-from typing import Any, TypeAlias
-
-_Wake: TypeAlias = Callable[[Any], object]
+from typing import Any, cast
 
 
-class _FutureLike:
-    """What `asyncio.Task` asks of the thing that it waits for, but for `add_done_callback`."""
+class _Yields:
+    """Yields these when awaited, with no Python frame of its own."""
 
-    __slots__ = ("_asyncio_future_blocking", "_loop")
-    _asyncio_future_blocking: bool
-    _loop: asyncio.AbstractEventLoop
+    __slots__ = ("__await__",)
 
-    def cancel(self, msg: Any = None) -> bool:
-        """Refused, so the task raises the cancellation itself when it is next woken."""
-        return False
+    @classmethod
+    def of(cls, *values: object) -> Awaitable[None]:
+        self = cls()
+        self.__await__ = values.__iter__  # type: ignore[attr-defined]
+        return cast(Awaitable[None], self)
 
 
-class Convoy(_FutureLike):
-    __slots__ = ("_done", "_moving", "_turn_secs", "waiting")
+_AT_ONCE = _Yields.of()
+
+
+class Convoy:
+    __slots__ = ("_in_line", "_moving", "_turn_secs", "loop", "waiting")
 
     def __init__(self, turn_secs: float = inf) -> None:
         """After `turn_secs` the loop gets a turn, and the rest go on after it."""
         self._turn_secs = turn_secs
-        self._loop = asyncio.get_running_loop()
-        self._done: asyncio.Future[None] = self._loop.create_future()  # a task is woken with one
-        self._done.set_result(None)
         self._moving = False
-        self.waiting: deque[tuple[_Wake, Context]] = deque()
+        self.loop = asyncio.get_running_loop()
+        self.waiting: deque[Rider] = deque()
+        self._in_line = _Yields.of(self.waiting)
 
-    @coroutine
-    def next_phase(self) -> Generator[Any, None, None]:
-        """Goes on once the others have caught up: at once, if there are none."""
-        if self.waiting:
-            self._asyncio_future_blocking = True
-            yield self
+    def next_phase(self) -> Awaitable[None]:
+        """A rider goes on once the others have caught up: at once, if there are none."""
+        return self._in_line if self.waiting else _AT_ONCE
 
-    def add_done_callback(self, wake: _Wake, *, context: Context) -> None:
-        self.waiting.append((wake, context))
-
-    def join(self, task: tuple[_Wake, Context]) -> None:
-        self.waiting.append(task)
+    def join(self, rider: "Rider") -> None:
+        self.waiting.append(rider)
         if not self._moving:
             self._moving = True
-            self._loop.call_soon(self._move)
+            self.loop.call_soon(self._move)
 
     def _move(self, stopped: float = inf) -> None:
         """It goes on for as long as it has stood, or all in it would share the time of one other task."""
         waiting, now = self.waiting, monotonic()
         until = now + max(self._turn_secs, now - stopped)
         while waiting:
-            wake, context = waiting.popleft()
-            context.run(wake, self._done)
+            waiting.popleft().step()
             if (now := monotonic()) > until:
-                self._loop.call_soon(self._move, now)
+                self.loop.call_soon(self._move, now)
                 return
         self._moving = False
 
 
-class Stop(_FutureLike):
-    """Where one task waits, any number of times, until it is told to go on with the convoy."""
+class Stop:
+    """Where one rider waits, any number of times, until it is told to go on with the convoy."""
 
-    __slots__ = ("_convoy", "_task")
+    __slots__ = ("_convoy", "rider")
 
     def __init__(self, convoy: Convoy) -> None:
-        self._loop = convoy._loop
         self._convoy = convoy
-        self._task: tuple[_Wake, Context] | None = None
+        self.rider: Rider | None = None
 
-    def __await__(self) -> Generator[Any, None, None]:
-        self._asyncio_future_blocking = True
-        yield self
-
-    def add_done_callback(self, wake: _Wake, *, context: Context) -> None:
-        self._task = wake, context
+    def __await__(self) -> Generator["Stop", None, None]:
+        return iter((self,))  # type: ignore[return-value]  # cheaper than a generator
 
     def go(self) -> bool:
-        """Whether a task was waiting."""
-        task, self._task = self._task, None
-        if task:
-            self._convoy.join(task)
-        return task is not None
+        """Whether a rider was waiting."""
+        rider, self.rider = self.rider, None
+        if rider is None:
+            return False
+        self._convoy.join(rider)
+        return True
 
-    def cancel(self, msg: Any = None) -> bool:
+    def cancel(self) -> bool:
+        """Refused, so that the rider raises the cancellation itself when it is woken."""
         self.go()
         return False
+
+
+class Rider:
+    """Enough of a task for futures, timeouts and cancellation. It has no result, and no context variables."""
+
+    __slots__ = ("_awaited", "_cancels", "_coroutine", "_interrupted", "_loop")
+
+    def __init__(self, coroutine: Coroutine[Any, Any, None], convoy: Convoy) -> None:
+        self._coroutine, self._loop = coroutine, convoy.loop
+        self._awaited: asyncio.Future[Any] | Stop | None = None
+        self._cancels = 0
+        self._interrupted = False
+        convoy.join(self)
+
+    def step(self: Any, woken_by: object = None) -> None:
+        """Runs the coroutine until it next waits."""
+        loop, self._awaited = self._loop, None
+        _enter_task(loop, self)
+        try:
+            awaited = self._interrupt() if self._interrupted else self._coroutine.send(None)
+        except (StopIteration, asyncio.CancelledError):
+            return
+        except Exception as error:
+            loop.call_exception_handler({"message": "a rider failed", "exception": error})
+            return
+        finally:
+            _leave_task(loop, self)
+        if type(awaited) is deque:
+            awaited.append(self)
+        elif type(awaited) is Stop:
+            self._awaited, awaited.rider = awaited, self
+        elif awaited is None:
+            loop.call_soon(self.step)
+        else:
+            self._awaited, awaited._asyncio_future_blocking = awaited, False
+            awaited.add_done_callback(self.step)
+
+    def cancel(self, msg: object = None) -> None:
+        """Only others may call it."""
+        self._cancels += 1
+        if self._awaited is None or not self._awaited.cancel():
+            self._interrupted = True
+
+    def cancelling(self) -> int:
+        return self._cancels
+
+    def uncancel(self) -> int:
+        self._cancels -= 1
+        return self._cancels
+
+    def _interrupt(self) -> Any:
+        self._interrupted = False
+        return self._coroutine.throw(asyncio.CancelledError())

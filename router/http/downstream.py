@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 import httptools
 import msgspec
 
-from router.http.convoy import Stop
+from router.http.convoy import Rider, Stop
 from router.http.messages import JOINED_BYTES, MAX_HEAD_BYTES, STATUS_LINES, Headers, Reply
 
 if TYPE_CHECKING:
@@ -67,8 +67,8 @@ class Downstream(asyncio.Protocol):
         self._in_body = False
         self._overhead = 0  # bytes since the last that were body: a head, chunk sizes or trailers
         self._requests: deque[Request] = deque()  # the first is being answered
-        self._task: asyncio.Task[None] | None = None
-        self._arrival = Stop(server.convoy)  # where the task waits between requests
+        self._rider: Rider | None = None
+        self._arrival = Stop(server.convoy)  # where the rider waits between requests
         self.convoy = server.convoy
         self._paused = False
         self._deaf = False
@@ -87,7 +87,7 @@ class Downstream(asyncio.Protocol):
         """The client is not keeping up with what we write."""
         return self.write_by != inf
 
-    # Answering. A client may leave a turn of the loop before its task learns of it, so each write checks.
+    # Answering. A client may leave a turn of the loop before its rider learns of it, so each write checks.
 
     def send(self, reply: Reply) -> None:
         if self._transport.is_closing():
@@ -155,13 +155,13 @@ class Downstream(asyncio.Protocol):
     def _queue(self, request: Request) -> None:
         self._incoming, self._in_body, self._overhead, self.read_by = None, False, 0, inf
         self._requests.append(request)
-        if self._task is None:
-            self._task = self._server.loop.create_task(self._answer())
+        if self._rider is None:
+            self._rider = Rider(self._answer(), self.convoy)
         elif not self._arrival.go():
             self._pause()
 
     async def _answer(self) -> None:
-        """One task serves all of a connection's requests, as waking it costs less than making another."""
+        """One rider serves all of a connection's requests, as waking it costs less than making another."""
         server, requests = self._server, self._requests
         try:
             while True:
@@ -261,9 +261,9 @@ class Downstream(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(self)
-        if self._task:
-            self._task.cancel()
-        self._task = None
+        if self._rider:
+            self._rider.cancel()
+        self._rider = None
         self._discard()
         del self._parser  # it refers back to us
 

@@ -11,7 +11,7 @@ from random import Random
 import pytest
 
 from router.apis.routes import ROUTES
-from router.http.convoy import Convoy, Stop
+from router.http.convoy import Convoy, Rider
 from router.prompts import items
 from router.prompts.call import Call, Salting, UnsafeBodyError
 from router.prompts.files import TemplateOptions, describe
@@ -319,22 +319,19 @@ async def test_only_a_request_that_would_find_its_slices_may_have_them(path, fie
 async def test_a_batch_of_prompts_does_not_queue_behind_other_requests_for_each(monkeypatch):
     async def other():
         nonlocal rounds
-        await stops[1]
         while convoy.waiting:
             rounds += 1
             await convoy.next_phase()
 
     async def batch():
-        await stops[0]
         body = json.dumps({"prompt": ["hi"] * 500}).encode()
-        return await reader.read(ROUTES[COMPLETIONS], [body], {}, None, convoy)
+        done.set_result(await reader.read(ROUTES[COMPLETIONS], [body], {}, None, convoy))
 
     monkeypatch.setattr("router.prompts.pace.SLICE_SECS", 60)
     reader, convoy, rounds = await reader_with(spec_with(AGENT)), Convoy(), 0
-    stops = Stop(convoy), Stop(convoy)
-    reading, busy = asyncio.create_task(batch()), asyncio.create_task(other())
-    await asyncio.sleep(0)
-    assert all(stop.go() for stop in stops)
-    call, _ = await asyncio.gather(reading, busy)
+    done = asyncio.Future()
+    Rider(batch(), convoy)
+    Rider(other(), convoy)
+    call = await done
     assert (call.sequences, call.fallback) == (500, None)
     assert rounds < 5
