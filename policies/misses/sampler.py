@@ -2,9 +2,9 @@
 
 from math import exp
 
-MOST_BUSY = 1 / 3
+MOST_BUSY = 0.1
 """Of a core. A busier router earns no more, since its sample is large enough."""
-BURST_SECS = 10.0
+BURST_SECS = 30.0
 """What the busiest router earns in this long can be saved up."""
 MEMORY_SECS = 10.0
 LEAST_RATE = 1e-4

@@ -97,7 +97,7 @@ def sampled(sampler, secs, per_second, request_secs):
     return spent / (secs * per_second * request_secs), rates
 
 
-@pytest.mark.parametrize(("per_second", "share"), [(20, 0.03), (200, 0.03), (2000, 0.01)])
+@pytest.mark.parametrize(("per_second", "share"), [(20, 0.03), (200, 0.03), (2000, 0.003)])
 def test_at_any_load_looks_take_a_small_share_of_the_cpu_at_a_steady_rate(per_second, share):
     sampler = Sampler(0.03)
     assert sampled(sampler, 10, 5, 5e-4)[1] == [1] * 10
