@@ -31,7 +31,7 @@ class _Fields(ChatFields, gc=False):
             raise InexactError("unsupported")  # we run no client's template
         tools = await items.each([self.tools], _tools) if self.has_tools() else None
         documents = None if self.documents is NULL else await items.each([self.documents], _documents)
-        messages = await items.each(self.messages, _message)
+        messages = await items.each(self.messages, _message, turns=True)
         if items.style.text:
             return Conversation(messages, (tools or []) + (documents or []))
         arguments = {} if self.chat_template_kwargs is NULL else await self.template_arguments(items)

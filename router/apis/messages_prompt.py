@@ -39,7 +39,7 @@ class MessagesFields(ChatFields, gc=False):
         style = items.style
         tools = None if self.tools == NULL else await items.each([self.tools], _tools)
         leading = await items.each([self.system], _system)
-        turns = await items.each(self.messages, _turn)
+        turns = await items.each(self.messages, _turn, turns=True)
         if style.text:
             return Conversation(leading + turns, tools)
 

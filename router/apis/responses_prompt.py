@@ -57,7 +57,7 @@ class ResponsesFields(ChatFields, gc=False):
         if isinstance(self.input, str):
             turns = _item({"role": "user", "content": self.input}, style)
         else:
-            turns = await items.each(self.input, _item)
+            turns = await items.each(self.input, _item, turns=True)
         if style.text:
             return Conversation(leading + turns, tools)
         continues = bool(turns) and turns[-1].unfinished

@@ -22,6 +22,7 @@ MOST_LISTED_ON_LOOP = 50_000
 """Commas in a list that has yet to be split, which takes 4 ms if each of them ends an item."""
 _MOST_VALUES_ON_LOOP = 20_000
 _MOST_PARTS_ON_LOOP = 512
+_FEW_TURNS, _SHORT_BYTES = 4, 1024
 _BYTES_PER_VALUE = 64
 _ID_STRETCH_BYTES = 8192
 _decode = msgspec.json.Decoder().decode
@@ -41,11 +42,15 @@ class Items(msgspec.Struct, gc=False):
     _seed: int
     _pace: Pace
 
-    async def each(self, raws: Sequence[Raw | Run], convert: Convert) -> list[Any]:
-        """The results of all `raws`, in one list."""
+    async def each(self, raws: Sequence[Raw | Run], convert: Convert, *, turns: bool = False) -> list[Any]:
+        """The results of all `raws`, in one list. `turns` says that they are a chat's messages."""
         pace, get = self._pace, self._cache.get
         if len(raws) > MOST_ITEMS_ON_LOOP:
             pace.give_up()
+        # Most short chats never go on, and their question costs less to read again than to keep.
+        question = (
+            raws[-1] if turns and 0 < len(raws) <= _FEW_TURNS and len(raws[-1]) < _SHORT_BYTES else None
+        )
         seed = abs(hash((self._seed, self.style, convert)))
         results: list[Any] = []
         for raw in raws:
@@ -58,7 +63,10 @@ class Items(msgspec.Struct, gc=False):
                     entry = Value(await self.each(_decode_list(b"[%s]" % raw), convert))
                     self._cache.put(key, entry, _weight(raw, _values(raw)))
                 else:
-                    entry = self._learn(key, bytes(raw), convert)
+                    values = _values(data := bytes(raw))
+                    entry = Value(self._convert(data, values, convert))
+                    if raw is not question:
+                        self._cache.put(key, entry, _weight(data, values))
             else:
                 entry.used = True
             results += entry.value
@@ -91,8 +99,8 @@ class Items(msgspec.Struct, gc=False):
             _decode(one) if (data := bytes(one)).startswith(b'"') else await self._ids(data) for one in batch
         ]
 
-    def _learn(self, key: int, data: bytes, convert: Convert) -> Value:
-        if (values := _values(data)) > _MOST_VALUES_ON_LOOP:
+    def _convert(self, data: bytes, values: int, convert: Convert) -> list[Any]:
+        if values > _MOST_VALUES_ON_LOOP:
             self._pace.give_up()
         try:
             value = _decode(data)
@@ -102,13 +110,11 @@ class Items(msgspec.Struct, gc=False):
             parts = sum(len(inner) for inner in value.values() if isinstance(inner, list))
             self._pace.limit(parts, _MOST_PARTS_ON_LOOP)
         try:
-            entry = Value(convert(value, self.style))
+            return convert(value, self.style)
         except Exception:
             if not self.style.text:
                 raise
-            entry = Value([json_text(_without_markers(value))])
-        self._cache.put(key, entry, _weight(data, values))
-        return entry
+            return [json_text(_without_markers(value))]
 
     async def _ids(self, data: bytes) -> bytes:
         # In stretches that end at the same commas when the list grows.

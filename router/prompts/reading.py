@@ -135,12 +135,13 @@ async def _tokenize(
     else:
         if monotonic() > pace.until:  # no phase of its own: a batch would queue once for each prompt
             await pace.pause()
-        whole = await model.tokenizer.encode(prompt, seed, pace)
-        tokens = whole.tokens
         if add_special:
             opening, closing = model.spec.definition.opening, model.spec.definition.closing
-        if whole.has_media:
-            return media.expand(opening + tokens + closing)
+        if not (tokens := model.tokenizer.at_once(prompt)):
+            whole = await model.tokenizer.encode(prompt, seed, pace)
+            tokens = whole.tokens
+            if whole.has_media:
+                return media.expand(opening + tokens + closing)
     if (keep := fields.token_limit()) is not None:
         if keep < 0:  # as many as fit, with one left for the reply
             keep = (

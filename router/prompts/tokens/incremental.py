@@ -21,6 +21,7 @@ Piece: TypeAlias = str | tuple[str, ...]
 _Pending: TypeAlias = "tuple[_Pending, str] | None"
 
 _SLICE_CHARS = 4096
+_MOST_PIECES_AT_ONCE = 12
 _MOST_BYTES_ON_LOOP = 1 << 23
 _END = None
 
@@ -36,9 +37,21 @@ class Step(Entry, gc=False):
 class Incremental:
     def __init__(self, encoder: Encoder, cuts: Cuts, cache: Cache[Step], threads: Executor | None) -> None:
         self._encoder = encoder
+        self._most_chars_at_once = encoder.most_chars_on_loop // 8
         self._late_cut = Cutter(cuts).late_cut
         self._cache = cache
         self._threads = threads
+
+    def at_once(self, pieces: list[Piece]) -> bytes:
+        """Nothing, unless the text is so short that tokenizing it whole costs less than remembering it."""
+        if len(pieces) > _MOST_PIECES_AT_ONCE:
+            return b""
+        texts: list[str] = []
+        for piece in pieces:
+            texts += (piece,) if isinstance(piece, str) else piece
+        if sum(map(len, texts)) > self._most_chars_at_once or media.MARK in (text := "".join(texts)):
+            return b""
+        return self._encoder.encode(text, False) if text else b""
 
     def encode(self, pieces: list[Piece], seed: int, pace: Pace) -> Awaitable[Step]:
         """Requests share what is remembered only if they share a `seed`, which must differ by tokenizer."""

@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 from random import Random
+from unittest.mock import patch
 
 import httpx
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from replica.launch.engine import cpu_environment
 from router.prompts.files import TemplateOptions, describe, locate
 from router.prompts.reader import PromptReader
+from router.prompts.tokens.incremental import Incremental
 from tests.support.ports import free_port
 from tests.support.processes import Process
 from tests.support.prompts import (
@@ -191,6 +193,8 @@ async def compare(renderer, reader, path, extra):
         call = await read(reader, path, body)
         if reply.status_code == 200:
             assert ids(call) == reply.json()["token_ids"], case
+            with patch.object(Incremental, "at_once", return_value=b""):  # as a longer chat is read
+                assert ids(await read(reader, path, body)) == ids(call), case
             rendered += 1
         else:
             assert call.fallback == "render_error", (case, reply.text)

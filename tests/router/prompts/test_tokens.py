@@ -21,6 +21,8 @@ from tests.support.prompts import (
     AGENT,
     CHAT,
     COMPLETIONS,
+    MESSAGES,
+    RESPONSES,
     SPECIALS,
     babble,
     ids,
@@ -153,3 +155,17 @@ def test_the_cache_keeps_what_is_used():
         cache.put(key, Value(key), 0)
         cache.get(0).used = True
     assert [key for key in range(100) if cache.get(key)] == [0, *range(91, 100)]
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
+async def test_short_chats_that_never_go_on_push_nothing_out_of_the_caches(path):
+    reader = await reader_with(spec_with("{% for message in messages %}{{ message.content }}{% endfor %}"))
+    reference, caches = Tokenizer.from_str(json.dumps(tokenizer_file())), reader._caches
+    kept = []
+    for question in ("Why?", "How?", "When?", "Where? " * 300):
+        messages = [{"role": "user", "content": text} for text in ("Hi. ", question)]
+        call = await read(reader, path, {"input" if path == RESPONSES else "messages": messages})
+        assert ids(call) == reference.encode("Hi. " + question, add_special_tokens=path == RESPONSES).ids
+        kept.append((caches.items.bytes, caches.steps.bytes))
+    assert kept[0] == kept[1] == kept[2]
+    assert all(long > short for short, long in zip(kept[2], kept[3], strict=True))
