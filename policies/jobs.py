@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -22,7 +22,7 @@ class Slicing:
 
     limit: int
     """How many leading tokens it can send. 0 once a slice has failed, or the job is due."""
-    first: "Booking | None" = None
+    first: Booking | None = None
     """The first slice, whose match is the job's real hit."""
     end: int = 0
     """Of the latest slice."""
@@ -47,12 +47,12 @@ class Job(Struct, eq=False):
     """The client's own limit on waiting, in seconds."""
     session: str | None = None
     adapter: str | None = None
-    avoid: frozenset["Target"] = frozenset()
+    avoid: frozenset[Target] = frozenset()
     """Targets that have failed this request."""
-    pinned: "Target | None" = None
+    pinned: Target | None = None
     """The only target that can serve it."""
     slicing: Slicing | None = None
-    whole: "Job | None" = None
+    whole: Job | None = None
     """Set on a slice of that job. The driver sends the slice, releases it, and submits the whole again."""
     waiter: Any = None
     """The driver's own handle on the request; policies never read it."""
@@ -60,7 +60,7 @@ class Job(Struct, eq=False):
 
 class Booking(Struct, eq=False):
     job: Job
-    target: "Target"
+    target: Target
     match: Match
     placement: Placement
     sent: float
@@ -117,7 +117,7 @@ class Refusal:
     retry_after: float = 1.0
 
 
-Decision: TypeAlias = Booking | Refusal
+type Decision = Booking | Refusal
 
 
 class Outcome(Enum):

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from struct import Struct
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import msgspec
 from xxhash import xxh3_64_intdigest
@@ -20,8 +20,8 @@ STEP_BLOCKS = 4096
 _MEMOS = 16
 """Each frees half of itself at once, which for a single one would take a millisecond."""
 
-Packed: TypeAlias = bytes | memoryview
-Keys: TypeAlias = "array[int]"
+type Packed = bytes | memoryview
+type Keys = array[int]
 """Unsigned 64-bit keys, one for each whole block. A key stands for its block and all before it."""
 
 
@@ -55,7 +55,7 @@ def chain(parent: int, tokens: Packed, block_size: int, lookahead: int = 0) -> K
             keys += chain(keys[-1] if at else parent, tokens[at : at + stride], block_size)
         return keys
     links = [parent]
-    links += map(next_key, blocks, links)  # reads the list as it grows: each key seeds the next
+    links += map(next_key, blocks, links, strict=False)  # reads the list as it grows: each key seeds the next
     del links[0]
     return array("Q", pack(*links))
 

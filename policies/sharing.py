@@ -134,7 +134,7 @@ class Sharing:
     def hear(self, router: str, data: bytes, now: float) -> None:
         try:
             report = _decode(data)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
             return
         if report.version != VERSION or (router not in self._peers and len(self._peers) >= MAX_ROUTERS):
             return

@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field, SecretStr, model_validator
 from replica.command.logs import LogOptions, start_logging
 from replica.command.options import parse, split_commas
 from replica.command.urls import ServerUrl
-from replica.events.pacing import GATHER_SECS, heed_cancellation
+from replica.events.pacing import GATHER_SECS
 from replica.events.sources import Endpoint, EventSource, boot_time, discover, from_flags
 from replica.store.connection import RedisUrl, connect
 
@@ -90,7 +90,7 @@ async def publish(
 
 
 class _Ranks:
-    def __init__(self, client: "httpx.AsyncClient", redis: "Redis", url: str, advertised: str) -> None:
+    def __init__(self, client: httpx.AsyncClient, redis: Redis, url: str, advertised: str) -> None:
         self._client, self._redis, self._url, self._advertised = client, redis, url, advertised
 
     async def follow_named(self, sources: Mapping[int, EventSource]) -> None:
@@ -105,7 +105,6 @@ class _Ranks:
         async with asyncio.TaskGroup() as group:
             while True:
                 sources = await self._discover()
-                heed_cancellation()
                 if sources:
                     for gone in running.keys() - sources.items():
                         task = running.pop(gone)
@@ -147,7 +146,6 @@ class _Ranks:
             gather_secs=lambda: GATHER_SECS,
             progress=await writer.restore(can_replay=source.replay_endpoint is not None),
         )
-        heed_cancellation()
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(subscriber.run())

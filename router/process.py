@@ -78,7 +78,7 @@ async def _run(
         await router.close()
 
 
-async def _new_router(settings: Settings, reader: PromptReader) -> "Router":
+async def _new_router(settings: Settings, reader: PromptReader) -> Router:
     """Our imports take as long as the check of a tokenizer, which another process can make meanwhile."""
     if settings.worker_urls and (source := await _tokenizer_of(settings.worker_urls[0], settings)):
         reader.foresee(source)

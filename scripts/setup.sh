@@ -11,8 +11,9 @@ VLLM=vllm==0.36.0
 CPU_TORCH=torch==2.13.0
 MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
 
+VERSION=$(cat .python-version)
 VENV=$PWD/.venv
-WANTED=$(cat pyproject.toml scripts/setup.sh scripts/cpu_requirements.py | cksum; echo "$VENV")
+WANTED=$(cat .python-version pyproject.toml scripts/setup.sh scripts/cpu_requirements.py | cksum; echo "$VENV")
 
 step() {
     [ "$(cat "$VENV/.done-$1" 2>/dev/null)" = "$WANTED" ] && return
@@ -20,17 +21,19 @@ step() {
     echo "$WANTED" >"$VENV/.done-$1"
 }
 
+is_wanted() { [[ $("$1" -V 2>/dev/null) == "Python $VERSION."* ]]; }
+
 find_python() {
     local python
-    for python in ${PYTHON:-python3.11 python3.12 python3.13 python3}; do
-        "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo "$python" && return
+    for python in ${PYTHON:-python$VERSION python3}; do
+        is_wanted "$python" && echo "$python" && return
     done
-    fail "kvroute needs Python 3.11 or later. Install it, or name it: make PYTHON=/path/to/python"
+    fail "set-up needs Python $VERSION, the latest that vLLM runs on. Install it, or name it: make PYTHON=/path/to/python"
 }
 
 install_project() {
     say "installing kvroute and its development tools in .venv"
-    if ! "$VENV/bin/python" -c 'import ensurepip' 2>/dev/null; then
+    if ! is_wanted "$VENV/bin/python" || ! "$VENV/bin/python" -c 'import ensurepip' 2>/dev/null; then
         local python
         python=$(PATH=${PATH//$VENV\/bin:/} find_python)
         "$python" -m venv --clear "$VENV" ||

@@ -69,7 +69,7 @@ async def send(
     except aiohttp.ClientConnectorError as error:
         ours = error.errno in (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
         result.error = OUT_OF_SOCKETS if ours else "connect"
-    except (aiohttp.ClientError, OSError):
+    except aiohttp.ClientError, OSError:
         result.error = "cut_short"
     result.ended = result.ended or now()
     return max(0.0, retry_after)

@@ -1,7 +1,7 @@
 """Turns a request's pieces into a body with the stated length and sharing."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 from loadgen.workloads.base import Request
 from loadgen.workloads.pieces import Encode, piece_id, scaled
 
-Form: TypeAlias = Literal["chat", "text", "ids"]
+type Form = Literal["chat", "text", "ids"]
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 

@@ -27,7 +27,7 @@ _MAX_BODY_BYTES = 256 << 20
 _CONTROL = "/emulator"
 
 
-def application(replica: "Replica") -> web.Application:
+def application(replica: Replica) -> web.Application:
     routes = _Routes(replica)
     app = web.Application(middlewares=[routes.guard], client_max_size=_MAX_BODY_BYTES)
     app.add_routes(
@@ -54,7 +54,7 @@ def application(replica: "Replica") -> web.Application:
 
 
 class _Routes:
-    def __init__(self, replica: "Replica") -> None:
+    def __init__(self, replica: Replica) -> None:
         self._replica = replica
 
     @web.middleware

@@ -32,7 +32,7 @@ def hang_up(request: web.Request) -> web.Response:
     return web.Response()
 
 
-async def infer(replica: "Replica", request: web.Request) -> web.StreamResponse:
+async def infer(replica: Replica, request: web.Request) -> web.StreamResponse:
     received = asyncio.get_running_loop().time()
     faults, kind, raw = replica.faults, REPLIES[request.path], await request.read()
     replica.note(request, raw)
@@ -66,7 +66,7 @@ async def infer(replica: "Replica", request: web.Request) -> web.StreamResponse:
         replica.in_flight -= 1
 
 
-async def _choices(replica: "Replica", path: str, raw: bytes, body: Body) -> list[Generation]:
+async def _choices(replica: Replica, path: str, raw: bytes, body: Body) -> list[Generation]:
     adapter, kind = replica.adapter_for(body.model), REPLIES[path]
     prompts = await replica.language.prompts(path, raw, body)
     if kind in (Message, Response):
@@ -94,7 +94,7 @@ async def _choices(replica: "Replica", path: str, raw: bytes, body: Body) -> lis
 
 
 class _Exchange:
-    def __init__(self, replica: "Replica", request: web.Request, reply: Reply, received: float) -> None:
+    def __init__(self, replica: Replica, request: web.Request, reply: Reply, received: float) -> None:
         self._received = received
         self._replica = replica
         self._request = request

@@ -86,7 +86,7 @@ class Language:
         try:
             if tokens := array("I", prompt).tobytes():
                 return tokens
-        except (TypeError, OverflowError):
+        except TypeError, OverflowError:
             pass
         raise ApiError(400, "Each prompt must be text or token ids, and not empty.", "prompt")
 

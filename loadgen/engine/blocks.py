@@ -36,14 +36,14 @@ class Run:
 
     __slots__ = ("holders", "keys", "newer", "older", "start", "state")
 
-    def __init__(self, keys: Keys, start: int, holders: "set[Lease]", state: bool = False) -> None:
+    def __init__(self, keys: Keys, start: int, holders: set[Lease], state: bool = False) -> None:
         self.keys = keys
         self.start = start
         self.holders = holders
         self.state = state
         self.older = self.newer = self
 
-    def link_before(self, newer: "Run") -> None:
+    def link_before(self, newer: Run) -> None:
         self.older, self.newer = newer.older, newer
         self.older.newer = newer.older = self
 

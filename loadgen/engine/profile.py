@@ -97,12 +97,12 @@ class Profile(_Frozen):
         groups = dict.fromkeys(range(self.state_blocks), Group(Kind.STATE))
         return Layout(self.block_size, groups | {self.state_blocks: Group(Kind.FULL)})
 
-    def but(self, **changes: object) -> "Profile":
+    def but(self, **changes: object) -> Profile:
         """A copy with other values, such as `host_cache=4` or `speed=0.5`. None leaves a value as it is."""
         given = {name: value for name, value in changes.items() if value is not None}
         return validated(dict(self) | given, f"profile {self.name}")
 
-    def with_block_size(self, block_size: int) -> "Profile":
+    def with_block_size(self, block_size: int) -> Profile:
         """The same memory in other blocks."""
         return self.but(block_size=block_size, blocks=self.capacity // block_size)
 

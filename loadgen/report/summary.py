@@ -4,7 +4,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -15,7 +15,7 @@ from replica.command.options import Options
 if TYPE_CHECKING:
     from loadgen.engine.profile import Profile
 
-Kind: TypeAlias = Literal["simulated", "emulated", "real"]
+type Kind = Literal["simulated", "emulated", "real"]
 
 SHORTEST_REPLY = 20
 """Shorter replies count as this long, so that one slow step does not decide their time per token."""
@@ -35,7 +35,7 @@ class TargetOptions(Options, title="what counts as good"):
     )
     warmup: float = Field(0, ge=0, lt=1, title="SHARE", description="share of requests not counted, at first")
 
-    def targets(self, profile: "Profile | None" = None) -> Targets:
+    def targets(self, profile: Profile | None = None) -> Targets:
         usual = Targets(profile.ttft_target_secs, profile.tpot_target_secs) if profile else Targets()
         return Targets(self.ttft_target or usual.ttft_s, self.tpot_target or usual.tpot_s)
 
@@ -51,7 +51,7 @@ class Spread:
     max: float | None = None
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> "Spread":
+    def of(cls, values: Sequence[float]) -> Spread:
         if not values:
             return cls()
         p50, p90, p99 = np.percentile(values, (50, 90, 99)).tolist()

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 class Clock:
@@ -14,7 +12,7 @@ class Clock:
         self._due: list[tuple[float, int, Callable[[Any], None], Any]] = []
         self._order = count()
 
-    def at(self, time: float, action: Callable[[T], None], subject: T) -> None:
+    def at[T](self, time: float, action: Callable[[T], None], subject: T) -> None:
         """Actions due at the same time run in the order of these calls."""
         heappush(self._due, (max(time, self.now), next(self._order), action, subject))
 

@@ -35,7 +35,7 @@ class Call:
     request: Request
     prompt: PiecePrompt
     result: Result
-    on_end: Callable[["Call", float | None], None]
+    on_end: Callable[[Call, float | None], None]
 
 
 @dataclass(slots=True, eq=False)

@@ -1,7 +1,6 @@
 """What a simulated run is made of, apart from its workload."""
 
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 from loadgen.engine.profile import Profile
 from policies.tuning import Tuning
@@ -32,7 +31,7 @@ class SetSpeed:
     speed: float
 
 
-FleetChange: TypeAlias = AddReplica | RemoveReplica | SetSpeed
+type FleetChange = AddReplica | RemoveReplica | SetSpeed
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,7 +48,7 @@ class ClosedLoop(Protocol):
         """Each sends its next request `time` seconds after its last one ended. The same on every call."""
 
 
-Workload: TypeAlias = OpenLoop | ClosedLoop
+type Workload = OpenLoop | ClosedLoop
 
 
 class Traffic(NamedTuple):

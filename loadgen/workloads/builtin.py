@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import accumulate
 from random import Random
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from loadgen.workloads.base import Request
 from loadgen.workloads.pieces import listed, piece_id
 
-_Piece: TypeAlias = tuple[int, int]
+type _Piece = tuple[int, int]
 
 
 class Builtin(NamedTuple):

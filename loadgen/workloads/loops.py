@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import count, islice, takewhile
 from random import Random
-from typing import TypeAlias
 
 from loadgen.workloads.base import Request
 
-Sessions: TypeAlias = Callable[[int], list[Request] | None]
+type Sessions = Callable[[int], list[Request] | None]
 """The session with this number, or None past the last. A request's `time` is the pause before it."""
 _MOST_SESSIONS = 20_000
 

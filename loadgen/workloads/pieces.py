@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from loadgen.workloads.base import Request
 
-Encode: TypeAlias = Callable[[str], Sequence[int]]
+type Encode = Callable[[str], Sequence[int]]
 
 BYTES_PER_TOKEN = 4
 """The estimate for text with no tokenizer. A packed token id happens to be as long."""

@@ -39,7 +39,7 @@ class KeyLog:
             at = self._older[at]
         return at
 
-    def add(self, keys: Keys, values: "Keys | None" = None) -> list[int]:
+    def add(self, keys: Keys, values: Keys | None = None) -> list[int]:
         """A map is always given `values`. Returns the indexes of the keys that it left as they were."""
         count, end = len(keys), len(self._keys)
         if 3 * (end + count) > 2 * self._mask or end > self.size * 5 // 4 + _SLACK:
@@ -125,7 +125,7 @@ class KeyLog:
             found[index] = self.position(keys[index])
         return found
 
-    def _append(self, keys: Keys, values: "Keys | None") -> None:
+    def _append(self, keys: Keys, values: Keys | None) -> None:
         """Add distinct keys that are not held."""
         start, heads = len(self._keys), _links(self._heads)
         order = (_words(keys).view(np.int64) & self._mask) << 32 | np.arange(start, start + len(keys))
@@ -201,5 +201,5 @@ def _words(words: Keys) -> NDArray[np.uint64]:
     return np.frombuffer(words, np.uint64)
 
 
-def _links(links: "array[int]") -> NDArray[np.uint32]:
+def _links(links: array[int]) -> NDArray[np.uint32]:
     return np.frombuffer(links, np.uint32)

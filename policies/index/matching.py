@@ -50,7 +50,7 @@ _make = tuple.__new__  # a third of the cost of calling `Match`
 
 class Holder(Protocol):
     @property
-    def cache(self) -> "Matcher": ...
+    def cache(self) -> Matcher: ...
 
 
 def match_all(targets: Iterable[Holder], prompt: Prompt) -> list[Match]:

@@ -1,12 +1,7 @@
 """A bounded memo that the garbage collector need not walk."""
 
-from typing import Generic, TypeVar
 
-K = TypeVar("K")
-V = TypeVar("V")
-
-
-class Recent(Generic[K, V]):
+class Recent[K, V]:
     """Keeps at least the last `size` entries put, and at most twice as many. Safe across threads."""
 
     __slots__ = ("_new", "_old", "_size")

@@ -30,15 +30,15 @@ class Fit:
         self._loosen(UNKNOWN_SCALE**2)
 
     def predict(self, amounts: Sequence[float]) -> float:
-        seconds: float = sum(map(mul, self.weights, amounts))
+        seconds: float = sum(map(mul, self.weights, amounts, strict=True))
         return seconds
 
     def learn(self, amounts: Sequence[float], seconds: float, noise: float) -> None:
         """`noise` is how far off this sample may be, as a share of it."""
         expected = self.predict(amounts)
         shares = [weight * amount / expected for weight, amount in zip(self.weights, amounts, strict=True)]
-        pulls = [sum(map(mul, row, shares)) for row in self._covariance]
-        variance = sum(map(mul, pulls, shares)) + noise * noise
+        pulls = [sum(map(mul, row, shares, strict=True)) for row in self._covariance]
+        variance = sum(map(mul, pulls, shares, strict=True)) + noise * noise
         error = log(seconds / expected)
         variance *= max(1.0, abs(error) / (OUTLIER_DEVIATIONS * sqrt(variance)))
         for i, pull in enumerate(pulls):

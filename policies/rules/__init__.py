@@ -12,7 +12,7 @@ class Entry(NamedTuple):
     peer: bool = False
     """Another router's rule, reimplemented as a baseline."""
 
-    def load(self) -> "type[Policy]":
+    def load(self) -> type[Policy]:
         module, name = self.path.split(":")
         policy: type[Policy] = getattr(import_module(f"policies.{module}"), name)
         return policy

@@ -9,13 +9,12 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
 from heapq import merge
 from math import inf
-from typing import TypeAlias
 
 from policies.jobs import Job
 from policies.scheduler.tickets import Ticket
 
-_Place: TypeAlias = tuple[float, int, Ticket]
-_Line: TypeAlias = tuple[list[_Place], list[_Place]]
+type _Place = tuple[float, int, Ticket]
+type _Line = tuple[list[_Place], list[_Place]]
 """Those that can still be in time, and those that are late."""
 
 MOST_FRESH, MOST_LATE = 24, 24

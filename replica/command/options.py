@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
-from types import UnionType
-from typing import Annotated, Any, ClassVar, Literal, NoReturn, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, NoReturn, TypeAliasType, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, SecretStr, ValidationError
 from pydantic.fields import FieldInfo
@@ -40,9 +39,6 @@ class Options(BaseModel):
     """Whether variables and `--config FILE` apply as well."""
 
 
-OptionsT = TypeVar("OptionsT", bound=Options)
-
-
 def flag(name: str) -> str:
     """A field cannot be called `json`, so `as_json` stands for it."""
     return "--" + name.removeprefix("as_").replace("_", "-")
@@ -59,7 +55,7 @@ def split_commas(value: object) -> object:
     return [part.strip() for each in value for part in str(each).split(",") if part.strip()]
 
 
-def parse(model: type[OptionsT], argv: Sequence[str], prog: str) -> OptionsT:
+def parse[OptionsT: Options](model: type[OptionsT], argv: Sequence[str], prog: str) -> OptionsT:
     given = _from_flags(model, list(argv), prog)
     sources = [
         (name, value, name.upper() if name in model.positional else flag(name))
@@ -116,7 +112,9 @@ def _keys_beside(model: type[BaseModel], location: tuple[int | str, ...]) -> lis
 def _types(annotation: Any, *, deep: bool = False) -> Iterator[Any]:
     """The alternatives in an annotation and, if `deep`, what they contain."""
     origin = get_origin(annotation)
-    if origin in (Union, UnionType, Annotated) or (deep and origin in (list, dict)):
+    if isinstance(annotation, TypeAliasType):
+        yield from _types(annotation.__value__, deep=deep)
+    elif origin in (Union, Annotated) or (deep and origin in (list, dict)):
         for argument in get_args(annotation):
             yield from _types(argument, deep=deep)
     else:

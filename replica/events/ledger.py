@@ -152,7 +152,7 @@ class Ledger:
         )
 
     @classmethod
-    def load(cls, data: bytes) -> "Ledger":
+    def load(cls, data: bytes) -> Ledger:
         """Resume from `dump`. Raises `ValueError` if the data is damaged or from another version."""
         try:
             dump = msgspec.msgpack.decode(data, type=_Dump)
@@ -206,7 +206,7 @@ class Ledger:
         if keys and tier is _GPU and not (self._lookahead or waiting):
             self._usual = Usual(event, shelf)
 
-    def _name(self, event: Stored, tier: Tier) -> "Keys | None":
+    def _name(self, event: Stored, tier: Tier) -> Keys | None:
         """The keys of an event that lists all its tokens, if it says enough to make them."""
         hashes = event.block_hashes
         tokens, lookahead = read_tokens(event)

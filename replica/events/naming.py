@@ -23,7 +23,7 @@ def read_tokens(event: Stored) -> tuple[bytes, int]:
         elif isinstance(event, StoredMap) and event.lookahead_token_ids:
             ids += tuple(event.lookahead_token_ids[-1])
         return struct.Struct(f"<{len(ids)}I").pack(*ids), len(ids) - len(event.token_ids)
-    except (struct.error, TypeError, LookupError):
+    except struct.error, TypeError, LookupError:
         raise BadEventError("token ids are not unsigned 32-bit integers") from None
 
 

@@ -1,4 +1,4 @@
-"""Good manners for long-running tasks: share the event loop, and stop when asked."""
+"""Lets long-running tasks share the event loop."""
 
 import asyncio
 import time
@@ -25,13 +25,3 @@ async def breathe() -> None:
 def has_breath() -> bool:
     """Whether `breathe` would return at once."""
     return time.monotonic() < _slice_ends
-
-
-def heed_cancellation() -> None:
-    """Call once a round in a loop that uses Redis or HTTP.
-
-    Before Python 3.12, `asyncio.wait_for` drops a cancellation that comes just as its work ends.
-    """
-    task = asyncio.current_task()
-    if task is not None and task.cancelling():
-        raise asyncio.CancelledError

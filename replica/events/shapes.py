@@ -3,15 +3,15 @@
 Unknown event types, map keys and trailing array items are ignored.
 """
 
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 from msgspec.msgpack import Decoder
 
-Hash: TypeAlias = int | bytes
-GroupIndex: TypeAlias = Annotated[int, Meta(ge=0, lt=256)]
-Size: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 31)]
+type Hash = int | bytes
+type GroupIndex = Annotated[int, Meta(ge=0, lt=256)]
+type Size = Annotated[int, Meta(ge=0, lt=1 << 31)]
 
 
 class BrokenBatchError(ValueError):
@@ -102,10 +102,10 @@ class _RawBatch(Struct, array_like=True, gc=False):
 STORES = (PlainStored, StoredMap, _StoredArray)
 REMOVALS = (PlainRemoved, Removed, _RemovedArray)
 """To test a type against: `isinstance` is slow on structs."""
-Event: TypeAlias = Stored | Removed | Cleared
+type Event = Stored | Removed | Cleared
 
 
-Batch: TypeAlias = tuple[list[Any], int, int]
+type Batch = tuple[list[Any], int, int]
 """The events, how many of a known type could not be read, and how many are of unknown types."""
 
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, TypeError, OverflowError)

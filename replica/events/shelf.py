@@ -6,7 +6,6 @@ Stores and removals are collected, and reach the table together: many at once co
 from array import array
 from collections.abc import Iterable
 from itertools import islice
-from typing import TypeVar
 
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
@@ -21,7 +20,6 @@ MAX_WAITING = 16_384
 MAX_TIPS = 2048
 RETIRED = 4096
 _WORD = (1 << 64) - 1
-H = TypeVar("H")
 
 
 def fold(engine_hash: Hash) -> int:
@@ -35,7 +33,7 @@ def _fold_all(hashes: list[Hash]) -> Keys:
     try:
         if all(hashes):
             return array("Q", hashes)  # type: ignore[arg-type]
-    except (TypeError, OverflowError):
+    except TypeError, OverflowError:
         pass
     return array("Q", map(fold, hashes))
 
@@ -161,7 +159,7 @@ class Shelf:
         return SavedShelf(self.group, self.tier, bytes(words), bytes(keys), self._spare, self.waiting)
 
     @classmethod
-    def restore(cls, saved: SavedShelf, retired: Retired) -> "Shelf":
+    def restore(cls, saved: SavedShelf, retired: Retired) -> Shelf:
         shelf = cls(saved.group, saved.tier, retired)
         shelf.held.add(*unpack(saved.words, saved.keys))
         shelf._spare, shelf.waiting = saved.spare, saved.waiting
@@ -181,7 +179,7 @@ def unpack(words: bytes, keys: bytes) -> tuple[Keys, Keys]:
     return array("Q", words), array("Q", keys)
 
 
-def _count_down(copies: dict[H, int], engine_hash: H) -> bool:
+def _count_down[H](copies: dict[H, int], engine_hash: H) -> bool:
     """Whether there was a copy to take."""
     count = copies.pop(engine_hash, 0)
     if count > 1:

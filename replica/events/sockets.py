@@ -10,14 +10,14 @@ from contextlib import suppress
 from enum import Enum, auto
 from functools import cache
 from itertools import count, islice
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 from replica.events.sources import EventSource
 
-Socket: TypeAlias = zmq.Socket[bytes]
+type Socket = zmq.Socket[bytes]
 
 REPLAY_TIMEOUT_SECS = 2.0
 _NEVER_DROPPED = 900  # ZMQ queues 1,000 messages for a peer unless told otherwise

@@ -110,7 +110,7 @@ class _SglangInfo(msgspec.Struct):
     kv_events: _SglangEvents | None = None
 
 
-async def discover(client: "httpx.AsyncClient", url: str) -> dict[int, EventSource]:
+async def discover(client: httpx.AsyncClient, url: str) -> dict[int, EventSource]:
     """The sources that the server at `url` names, by rank. Raises `httpx.HTTPError` if it does not answer."""
 
     async def get(path: str) -> bytes:
@@ -141,7 +141,7 @@ def started_at(metrics: bytes) -> float | None:
     return float(found[1]) if found else None
 
 
-async def boot_time(client: "httpx.AsyncClient", url: str) -> float | None:
+async def boot_time(client: httpx.AsyncClient, url: str) -> float | None:
     """When the server's process started, if it answers and says."""
     import httpx
 
@@ -155,7 +155,7 @@ async def boot_time(client: "httpx.AsyncClient", url: str) -> float | None:
 def _read(body: bytes, shape: Any) -> Any:
     try:
         return msgspec.json.decode(body, type=shape)
-    except (ValueError, msgspec.DecodeError, RecursionError):
+    except ValueError, msgspec.DecodeError, RecursionError:
         return None
 
 
@@ -165,7 +165,7 @@ def _from_here(address: str, url: str) -> str | None:
         address = endpoint(address)
         if address.startswith("ipc://"):
             return address if Path(address.removeprefix("ipc://")).is_socket() else None
-    except (ValueError, OSError):
+    except ValueError, OSError:
         return None
     return _on_host(address, url, loopback_too=True)
 

@@ -12,7 +12,7 @@ import zmq
 
 from policies.index.updates import Update
 from replica.events.ledger import BrokenBatchError, Ledger
-from replica.events.pacing import breathe, has_breath, heed_cancellation
+from replica.events.pacing import breathe, has_breath
 from replica.events.sequence import Counts, Position, Sequence, Step
 from replica.events.sockets import Batch, NoReplayError, Notice, Stream, replay
 from replica.events.sources import EventSource
@@ -107,7 +107,6 @@ class Subscriber:
                 if self._connected:
                     await self._check(stream)
                 await breathe()
-                heed_cancellation()
 
     async def _meet(self) -> Stream:
         """A stream with the engine at its other end.
@@ -118,7 +117,6 @@ class Subscriber:
         may_bind = self._source.endpoint.startswith("tcp://") and not self._source.listens
         patience = _MEET_SECS
         while True:
-            heed_cancellation()
             stream = await self._try(bind=False, secs=patience)
             if stream is None and may_bind and await self._is_up():
                 stream = await self._try(bind=True, secs=_MEET_SECS)

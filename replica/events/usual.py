@@ -55,7 +55,7 @@ class Usual:
                 if not parent_key or engine_hash in came:
                     return event
                 came[engine_hash] = tips[engine_hash] = next_key(pack(*event.token_ids), parent_key)
-        except (ValueError, TypeError, struct.error):
+        except ValueError, TypeError, struct.error:
             return event
         finally:
             counters.stored += len(came) - stored

@@ -68,7 +68,7 @@ def _small_files(name: str, revision: str | None) -> Path | None:
 def _configuration(folder: Path) -> dict[str, Any]:
     try:
         return dict(json.loads((folder / "config.json").read_bytes()))
-    except (OSError, ValueError, TypeError):
+    except OSError, ValueError, TypeError:
         return {}
 
 
@@ -85,7 +85,7 @@ def _download(model: str, revision: str | None, patterns: list[str], cache: str 
         raise UsageError(f"{model} is gated: accept its terms on Hugging Face, and set HF_TOKEN") from None
     except errors.RevisionNotFoundError:
         raise UsageError(f"{model} has no revision {revision}") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+    except errors.RepositoryNotFoundError, errors.HFValidationError:
         raise UsageError(
             f"{model} is neither a folder nor a model on Hugging Face; if it is private, set HF_TOKEN"
         ) from None

@@ -17,7 +17,7 @@ _MAX_CONNECTIONS = 1024
 """A publisher may use one for each rank. redis-py fails a command past its own limit, which is 100."""
 
 
-def connect(url: str, password: str | None = None) -> "Redis":
+def connect(url: str, password: str | None = None) -> Redis:
     """Opens nothing yet. It never retries, since each user has its own way back after a failure."""
     from redis.asyncio import Redis
     from redis.asyncio.retry import Retry

@@ -6,7 +6,7 @@ Readers ignore items past those that they know, so adding one at the end needs n
 
 from array import array
 from collections.abc import Iterable
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -55,11 +55,11 @@ class Cursor(NamedTuple):
         return f"{self.epoch}-{self.sequence}"
 
     @property
-    def next(self) -> "Cursor":
+    def next(self) -> Cursor:
         return Cursor(self.epoch, self.sequence + 1)
 
     @classmethod
-    def of(cls, entry_id: bytes) -> "Cursor":
+    def of(cls, entry_id: bytes) -> Cursor:
         return cls(*map(int, entry_id.split(b"-")))
 
 
@@ -111,14 +111,11 @@ class _Snapshot(_Record, frozen=True):
     updates: list[_Update]
 
 
-_RecordT = TypeVar("_RecordT", bound=_Record)
-
-
 def encode(record: _Record) -> bytes:
     return _HEADER + msgspec.msgpack.encode(record)
 
 
-def decode(data: bytes, shape: type[_RecordT]) -> _RecordT:
+def decode[RecordT: _Record](data: bytes, shape: type[RecordT]) -> RecordT:
     if len(data) < len(_HEADER):
         raise FormatError("the value is empty")
     if not data.startswith(_HEADER):

@@ -19,7 +19,6 @@ from redis.asyncio.client import Pipeline
 
 from policies.index.updates import Update
 from replica.events.ledger import Ledger
-from replica.events.pacing import heed_cancellation
 from replica.events.sequence import Counts, Position
 from replica.events.subscriber import Progress
 from replica.store import format as fmt
@@ -93,7 +92,6 @@ class Writer:
     async def run(self, progress: Callable[[], Progress]) -> NoReturn:
         loop = asyncio.get_running_loop()
         while True:
-            heed_cancellation()
             self._wake.clear()
             try:
                 await self._write(progress)

@@ -1,7 +1,7 @@
 """Metrics, probes, and the settings that can change while the router runs."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Annotated, TypeAlias
+from typing import Annotated
 
 import msgspec
 from aiohttp import web
@@ -12,9 +12,9 @@ from replica.command.errors import suggest
 from router.admin.server import AdminError, json_reply
 from router.proxy.gateway import Gateway
 
-MetricSource: TypeAlias = Callable[[], Iterable[Metric]]
+type MetricSource = Callable[[], Iterable[Metric]]
 
-_Target: TypeAlias = Annotated[float, msgspec.Meta(gt=0)] | None
+type _Target = Annotated[float, msgspec.Meta(gt=0)] | None
 _LIVE_SETTINGS: dict[str, object] = {
     "max_hold_secs": Annotated[float, msgspec.Meta(ge=0)],
     "ttft_target_secs": _Target,

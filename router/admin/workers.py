@@ -61,7 +61,7 @@ class Workers:
     def find(self, url: str) -> Replica:
         try:
             return self._fleet.replicas[server_url(url)]
-        except (KeyError, ValueError):
+        except KeyError, ValueError:
             raise AdminError(404, f"{url} is not a replica{suggest(url, self._fleet.replicas)}") from None
 
 

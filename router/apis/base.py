@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from enum import Enum
-from typing import Annotated, TypeAlias
+from typing import Annotated
 
 import msgspec
 from msgspec.structs import astuple
@@ -26,7 +26,7 @@ CUT = (Signal.FAILED, Signal.ABORTED)
 END = Signal.END  # looking up an enum's member costs as much as two calls
 
 
-Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+type Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 """Of tokens, as a replica reports it. A reply with any other number is passed on unread."""
 
 
@@ -36,7 +36,7 @@ class Usage(msgspec.Struct, frozen=True, gc=False):
     cached_tokens: int | None
     output_tokens: int | None
 
-    def after(self, earlier: "Usage") -> "Usage":
+    def after(self, earlier: Usage) -> Usage:
         """With the gaps filled: Messages reports the prompt in its first event and the output in its last."""
         return Usage(
             *(old if new is None else new for new, old in zip(astuple(self), astuple(earlier), strict=True))

@@ -1,10 +1,6 @@
 """Server-sent events, as far as the APIs need them."""
 
-from typing import TypeVar
-
 import msgspec
-
-T = TypeVar("T")
 
 
 def data_of(event: bytes) -> bytes:
@@ -12,10 +8,10 @@ def data_of(event: bytes) -> bytes:
     return b"\n".join([line[5:] for line in event.splitlines() if line.startswith(b"data:")]).strip()
 
 
-def parse(decoder: "msgspec.json.Decoder[T]", data: bytes) -> T | None:
+def parse[T](decoder: msgspec.json.Decoder[T], data: bytes) -> T | None:
     try:
         return decoder.decode(data)
-    except (msgspec.DecodeError, ValueError, RecursionError):
+    except msgspec.DecodeError, ValueError, RecursionError:
         return None
 
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from operator import sub
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 STEP_SECS = 2.0
 WINDOWS = {300: 1, 3600: 15}
@@ -31,7 +31,7 @@ class Totals(NamedTuple):
     """Prompt tokens that were held against one unlimited cache, and those that it would have had."""
 
 
-Vector: TypeAlias = tuple[float, ...]
+type Vector = tuple[float, ...]
 """`Totals`, and then the counts of the TTFT histogram."""
 
 
@@ -81,7 +81,7 @@ class History:
 
 def _between(first: Row, last: Row, model: str | None) -> Stretch:
     after, before = last.by_model.get(model, ()), first.by_model.get(model)
-    change = tuple(map(sub, after, before)) if before else after
+    change = tuple(map(sub, after, before, strict=True)) if before else after
     width = len(Totals._fields)
     return Stretch(last.at, last.at - first.at, Totals(*change[:width]), change[width:])
 

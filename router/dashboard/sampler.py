@@ -84,4 +84,4 @@ def _work(engine: Engine, now: float) -> Work:
 
 
 def _since(before: Work, after: Work) -> Work:
-    return Work._make(map(sub, after, before))
+    return Work._make(map(sub, after, before, strict=True))

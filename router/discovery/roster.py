@@ -6,7 +6,7 @@ Only changes are applied, so a replica that an operator has drained stays out.
 
 import logging
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from router.fleet.membership import Fleet
@@ -20,12 +20,12 @@ class Pod(NamedTuple):
     uid: str
 
 
-Seen: TypeAlias = Mapping[str, Pod | None]
+type Seen = Mapping[str, Pod | None]
 """URLs, each with its pod if the source knows of pods."""
 
 
 class Roster:
-    def __init__(self, fleet: "Fleet") -> None:
+    def __init__(self, fleet: Fleet) -> None:
         self.seen: Seen = {}
         self._fleet = fleet
         self._by_source: dict[str, Seen] = {}

@@ -10,7 +10,7 @@ from array import array
 from contextlib import suppress
 from dataclasses import dataclass, field
 from secrets import token_hex
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -29,8 +29,6 @@ BLOCKS = 3
 """In the prompt that tests the cache: under speculation an engine recomputes the last whole one."""
 UNKNOWN_BLOCK_SIZE = 256
 EXCERPT_TOKENS = 6
-
-T = TypeVar("T")
 
 
 class Comparison(NamedTuple):
@@ -215,8 +213,8 @@ async def _as_ids(ids: list[int]) -> str:
     return f"ids {ids}" if ids else "no more"
 
 
-def _decode(reply: bytes, shape: type[T]) -> T:
+def _decode[T](reply: bytes, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(reply, type=shape)
-    except (ValueError, msgspec.DecodeError):
+    except ValueError, msgspec.DecodeError:
         return shape()

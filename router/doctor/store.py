@@ -59,7 +59,7 @@ def _publisher(engine: Engine, fleet: Fleet, has_lease: bool, strangers: list[st
     )
 
 
-async def _strangers(client: "Redis", fleet: Fleet) -> list[str]:
+async def _strangers(client: Redis, fleet: Fleet) -> list[str]:
     """URLs that publishers advertise and the router does not know."""
     start, _, end = names("*", 0).lease.partition("*@0")
     cursor, urls = 0, set()

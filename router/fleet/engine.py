@@ -22,7 +22,7 @@ SLOWEST_OUTPUT_PER_SEC = 5
 
 
 class Engine(Target):
-    def __init__(self, replica: "Replica", rank: int | None, dispatcher: "Dispatcher") -> None:
+    def __init__(self, replica: Replica, rank: int | None, dispatcher: Dispatcher) -> None:
         super().__init__(replica.url, rank, available=False)
         self.replica = replica
         self.dispatcher = dispatcher

@@ -57,7 +57,7 @@ def read_models(body: bytes) -> Served:
     try:
         listed = msgspec.json.decode(body, type=_Listing).data
         cards = msgspec.convert(listed, list[_Card])
-    except (msgspec.DecodeError, UnicodeError):
+    except msgspec.DecodeError, UnicodeError:
         return Served()
     models = [card for card in cards if card.parent is None]
     if not models:

@@ -29,7 +29,7 @@ STOOD_STILL_SECS = 1.0
 
 
 class Monitor:
-    def __init__(self, replica: Replica, fleet: "Fleet") -> None:
+    def __init__(self, replica: Replica, fleet: Fleet) -> None:
         self.asked = asyncio.Event()
         self._replica = replica
         self._fleet = fleet

@@ -47,7 +47,7 @@ class Convoy:
         """A rider goes on once the others have caught up: at once, if there are none."""
         return self._in_line if self.waiting else _AT_ONCE
 
-    def join(self, rider: "Rider") -> None:
+    def join(self, rider: Rider) -> None:
         self.waiting.append(rider)
         if not self._moving:
             self._moving = True
@@ -74,7 +74,7 @@ class Stop:
         self._convoy = convoy
         self.rider: Rider | None = None
 
-    def __await__(self) -> Generator["Stop", None, None]:
+    def __await__(self) -> Generator[Stop]:
         return iter((self,))  # type: ignore[return-value]  # cheaper than a generator
 
     def go(self) -> bool:
@@ -109,7 +109,7 @@ class Rider:
         _enter_task(loop, self)
         try:
             awaited = self._interrupt() if self._interrupted else self._coroutine.send(None)
-        except (StopIteration, asyncio.CancelledError):
+        except StopIteration, asyncio.CancelledError:
             return
         except Exception as error:
             loop.call_exception_handler({"message": "a rider failed", "exception": error})

@@ -60,7 +60,7 @@ class Source(Protocol):
 class Downstream(asyncio.Protocol):
     _transport: asyncio.Transport
 
-    def __init__(self, server: "Server") -> None:
+    def __init__(self, server: Server) -> None:
         self._server = server
         self._parser = httptools.HttpRequestParser(self)
         self._incoming: Request | None = None

@@ -1,11 +1,10 @@
 """What both sides of the relay share: headers, and replies that are whole in memory."""
 
 from http import HTTPStatus
-from typing import TypeAlias
 
 import msgspec
 
-Headers: TypeAlias = dict[bytes, bytes]
+type Headers = dict[bytes, bytes]
 """By lower-case name."""
 
 MAX_HEAD_BYTES = 64 << 10

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 from time import monotonic
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ READ_BYTES = 1 << 14
 # How a read of exactly one chunk begins, by its length.
 _SIZE_LINES = {len(b"%x" % size) + size + 4: b"%x\r\n" % size for size in range(1, 2048)}
 
-Shortcut: TypeAlias = Callable[[bytes], asyncio.WriteTransport | None]
+type Shortcut = Callable[[bytes], asyncio.WriteTransport | None]
 """Is offered a chunk with its framing. If it takes it, it says where that goes."""
 
 

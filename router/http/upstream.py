@@ -51,7 +51,7 @@ class Flowing(Protocol):
 class Connection(asyncio.Protocol):
     _transport: asyncio.Transport
 
-    def __init__(self, upstream: "Upstream") -> None:
+    def __init__(self, upstream: Upstream) -> None:
         self._upstream = upstream
         self._parser = httptools.HttpResponseParser(self)
         self._receiver: Receiver | None = None
@@ -178,7 +178,7 @@ class Connection(asyncio.Protocol):
             self._parser.feed_data(data)
         except httptools.HttpParserCallbackError:
             raise
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        except httptools.HttpParserError, httptools.HttpParserUpgrade:
             self.abort()
         if self._between_chunks and not data.endswith(b"\n"):  # the next one's size has begun
             self._between_chunks = False
@@ -300,7 +300,7 @@ class Upstream:
 
 
 class _Collector:
-    def __init__(self, done: "asyncio.Future[Fetched | None]") -> None:
+    def __init__(self, done: asyncio.Future[Fetched | None]) -> None:
         self.done = done
         self.stale = False
         self._head = Fetched(0, {}, b"")

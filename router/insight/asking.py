@@ -1,14 +1,12 @@
 """How a command asks a running router, on its admin port."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx
 import msgspec
 
 from replica.command.errors import UsageError
 from router.insight.layout import printable
-
-T = TypeVar("T")
 
 CONNECT_SECS = 5.0
 
@@ -17,7 +15,7 @@ class NoRouterError(UsageError):
     pass
 
 
-def ask(
+def ask[T](
     url: str,
     route: str,
     shape: type[T],
@@ -56,7 +54,7 @@ def ask(
         if reply.is_success:
             return msgspec.json.decode(reply.content, type=shape)
         raise UsageError(printable(reply.json()["error"]["message"]))
-    except (ValueError, LookupError, TypeError, msgspec.DecodeError):
+    except ValueError, LookupError, TypeError, msgspec.DecodeError:
         raise not_an_admin_port(url) from None
 
 

@@ -25,14 +25,14 @@ def whole(body: list[bytes]) -> bytes:
 def change_between(earlier: bytes, later: bytes, parted: int) -> Change:
     try:
         return find_change(_decode(earlier), _decode(later), parted)
-    except (msgspec.DecodeError, ValueError, RecursionError):
+    except msgspec.DecodeError, ValueError, RecursionError:
         return UNKNOWN
 
 
 def reply_between(earlier: bytes, later: bytes) -> tuple[Change, float]:
     try:
         return find_reply(_decode(earlier), _decode(later))
-    except (msgspec.DecodeError, ValueError, RecursionError):
+    except msgspec.DecodeError, ValueError, RecursionError:
         return UNKNOWN, 0
 
 

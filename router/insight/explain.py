@@ -100,7 +100,7 @@ def _load(name: str) -> Saved:
         raise UsageError(f"{name}, line {error.lineno}, column {error.colno}: not JSON ({problem})") from None
     except UnicodeDecodeError:
         raise UsageError(f"{name} is not UTF-8 text; save it as UTF-8") from None
-    except (RecursionError, ValueError):
+    except RecursionError, ValueError:
         raise UsageError(f"{name} is nested too deeply, or has a number too long to read") from None
     path = None
     if isinstance(content, list) and content and all(isinstance(m, dict) and "role" in m for m in content):

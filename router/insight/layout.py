@@ -26,7 +26,10 @@ def route(answer: dict[str, Any]) -> str:
         costs = [f"{replica[term]:z.3f}" for term in ("cost", *terms)]
         rows.append([f"{'*' if name == chosen else ' '} {name}", f"{replica['cached_tokens']:,}", *costs])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    table = [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:], strict=True)])
+        for row in rows
+    ]
     return "\n".join([head, f"It would go to {chosen}.", "", *table])
 
 

@@ -58,7 +58,7 @@ def compare_calls(first: Call, second: Call, block_size: int, *, same_cache: boo
         try:
             earlier, later = (msgspec.json.decode(b"".join(call.body)) for call in (first, second))
             change = find_change(earlier, later, shared)
-        except (msgspec.DecodeError, RecursionError):
+        except msgspec.DecodeError, RecursionError:
             change = UNKNOWN
         if change.where == "template" and overlap.parted > len(first.tokens) - CLOSING:
             change = Change("reply_opening", "template")

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from time import monotonic
-from typing import TypeAlias
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
@@ -12,7 +11,7 @@ from router.http.server import Server
 from router.metrics.stats import Histogram, ModelStats
 from router.proxy.gateway import Gateway
 
-Samples: TypeAlias = Iterable[tuple[tuple[object, ...], float]]
+type Samples = Iterable[tuple[tuple[object, ...], float]]
 
 _ENGINE: dict[str, tuple[str, Callable[[Engine], float]]] = {
     "replica_up": ("1 if the replica is given work", lambda e: e.available),

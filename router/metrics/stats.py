@@ -80,7 +80,7 @@ class Stats:
         self.turned_away: Counter[int] = Counter()
         """Requests refused before their body was read, by status."""
 
-    def count(self, exchange: "Exchange") -> None:
+    def count(self, exchange: Exchange) -> None:
         job, booking, began = exchange.job, exchange.booking, exchange.request.began
         stats = self.models[exchange.dispatcher.model if job else ""]
         stats.requests[exchange.api.name, exchange.tenant.name, exchange.status] += 1

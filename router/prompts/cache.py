@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -20,10 +20,7 @@ class Value(Entry, gc=False):
     value: Any
 
 
-E = TypeVar("E", bound=Entry)
-
-
-class Cache(Generic[E]):
+class Cache[E: Entry]:
     """Evicts the oldest entry, but gives a second chance to one whose reader has set `used`."""
 
     def __init__(self, max_bytes: int) -> None:

@@ -1,14 +1,14 @@
 """Prompts before they are tokens, and chat messages and tools as vLLM hands them to a template."""
 
 import json
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import msgspec
 
 from router.prompts import media
 from router.prompts.call import InexactError
 
-Json: TypeAlias = dict[str, Any]
+type Json = dict[str, Any]
 
 BILLING_LINE = "x-anthropic-billing-header"  # Claude Code changes it on every request, so vLLM drops it
 

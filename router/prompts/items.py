@@ -4,7 +4,7 @@ import json
 from array import array
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Any, TypeAlias
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -14,7 +14,7 @@ from router.prompts.cache import Cache, Value
 from router.prompts.conversation import Style, json_text
 from router.prompts.pace import Pace
 
-Convert: TypeAlias = Callable[[Any, Style], list[Any]]
+type Convert = Callable[[Any, Style], list[Any]]
 """From one decoded JSON value to any number of results, which nobody may change afterwards."""
 
 MOST_ITEMS_ON_LOOP = 4096

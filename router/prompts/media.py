@@ -68,7 +68,7 @@ def _length(modality: str, data: bytes) -> int:
         start = data.find(b",", 0, 256) + 1
         try:
             return _pixels(a2b_base64(data[start : start + _HEADER_CHARS])) // _PIXELS_PER_TOKEN
-        except (ValueError, struct.error):
+        except ValueError, struct.error:
             pass
     return _USUAL.get(modality, _USUAL["image"])
 

@@ -4,7 +4,6 @@ import secrets
 from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
 from router.prompts.cache import Cache, Value
 from router.prompts.call import InexactError
@@ -12,9 +11,6 @@ from router.prompts.files import ModelSpec
 from router.prompts.templates.template import Template
 from router.prompts.tokens.encoders import load_encoder
 from router.prompts.tokens.incremental import Incremental, Step
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 
 class Caches:
@@ -54,7 +50,7 @@ class Model:
 
 
 @dataclass
-class ByName(Generic[T]):
+class ByName[T]:
     _named: dict[str, T | None] = field(default_factory=dict)
     _all: list[T] = field(default_factory=list)
 
@@ -82,6 +78,6 @@ class ByName(Generic[T]):
             return self._named[name]
         return self._all[0] if len(self._all) == 1 or (self._all and not name) else None
 
-    def map(self, convert: Callable[[T], U]) -> "ByName[U]":
+    def map[U](self, convert: Callable[[T], U]) -> ByName[U]:
         named = {name: None if value is None else convert(value) for name, value in self._named.items()}
         return ByName(named, [convert(value) for value in self._all])

@@ -19,7 +19,7 @@ class UnfinishedError(TooHeavyError):
 
 
 @coroutine
-def next_turn() -> Generator[None, None, None]:
+def next_turn() -> Generator[None]:
     """`asyncio.sleep(0)` at half the cost."""
     yield
 

@@ -55,7 +55,7 @@ class PromptReader:
         self._specs: ByName[ModelSpec] = ByName()
 
     @classmethod
-    def of(cls, settings: "Settings") -> Self:
+    def of(cls, settings: Settings) -> Self:
         return cls(
             deadline=settings.tokenize_timeout_secs,
             chat_template=settings.chat_template,

@@ -33,11 +33,9 @@ _OUR_LINES = b"x-request-id: %b\r\n%bx-kvroute-expected-cached-tokens: %d\r\nx-k
 
 class Exchange:
     client: Downstream
-    dispatcher: "Dispatcher"
+    dispatcher: Dispatcher
 
-    def __init__(
-        self, proxy: "Gateway", request: Request, api: Api, tenant: Tenant, request_id: bytes
-    ) -> None:
+    def __init__(self, proxy: Gateway, request: Request, api: Api, tenant: Tenant, request_id: bytes) -> None:
         self.proxy = proxy
         self.request = request
         self.api = api

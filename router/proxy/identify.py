@@ -30,7 +30,7 @@ _PLAIN_ROOTS = {text: root_key(text=text) for text in (False, True)}
 
 
 async def read(
-    proxy: "Gateway", request: Request, api: Api, tenant: Tenant, convoy: Convoy | None = None
+    proxy: Gateway, request: Request, api: Api, tenant: Tenant, convoy: Convoy | None = None
 ) -> Call:
     if not proxy.warm.is_set():
         await proxy.warm.wait()
@@ -45,7 +45,7 @@ async def read(
         raise RefusedError(error.status, error.message) from None
 
 
-def identify(proxy: "Gateway", request: Request, call: Call, tenant: Tenant) -> tuple[Dispatcher, Job]:
+def identify(proxy: Gateway, request: Request, call: Call, tenant: Tenant) -> tuple[Dispatcher, Job]:
     headers, catalog = request.headers, proxy.fleet.catalog
     adapter = call.model if call.model in catalog.adapters else None
     root = root_key(adapter, call.salt, text=call.text) if adapter or call.salt else _PLAIN_ROOTS[call.text]

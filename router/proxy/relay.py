@@ -56,7 +56,7 @@ class Attempt:
         "usage",
     )
 
-    def __init__(self, exchange: "Exchange", booking: Booking) -> None:
+    def __init__(self, exchange: Exchange, booking: Booking) -> None:
         self.booking = booking
         self.engine: Engine = booking.target  # type: ignore[assignment]
         self.status = 0

@@ -60,7 +60,7 @@ class Transcript:
                 for p in m["content"]
             ]
             has_media = any(isinstance(part, dict) and part.get("type") != "text" for part in parts)
-        except (ValueError, TypeError, AttributeError):
+        except ValueError, TypeError, AttributeError:
             return None
         if has_media or any(value for name, value in fields.items() if name not in _CARRIED | _SPENT):
             return None
@@ -93,7 +93,7 @@ class Transcript:
         try:
             chunk = msgspec.json.decode(data_of(event), type=Json)
             return self._pass_chunk(chunk) if "choices" in chunk else event
-        except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
+        except ValueError, TypeError, LookupError, AttributeError, OverflowError:
             self.resumable &= not data_of(event)  # `[DONE]`, or a chunk that we cannot account for
             return self._release() + event
 

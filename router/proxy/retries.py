@@ -26,7 +26,7 @@ class Failure(NamedTuple):
     reply: Reply | None
 
 
-async def may_retry(exchange: "Exchange", job: Job) -> bool:
+async def may_retry(exchange: Exchange, job: Job) -> bool:
     """If so, the job is ready to be submitted again."""
     proxy, failures = exchange.proxy, exchange.failures
     engine, booking, fault, _ = failures[-1]
@@ -65,7 +65,7 @@ async def _kills_engines(failures: tuple[Failure, ...], limit: int) -> bool:
     return len(dead) >= limit
 
 
-def blame(exchange: "Exchange", server: Engine) -> None:
+def blame(exchange: Exchange, server: Engine) -> None:
     """`server` has served the request, so those that failed it were at fault."""
     for engine, _, fault, _ in exchange.failures:
         if fault is not Fault.BUSY and engine is not server:

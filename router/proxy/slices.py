@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 LEAST_TIMEOUT_SECS = 10.0
 
 
-async def send(exchange: "Exchange", booking: Booking, job: Job) -> None:
+async def send(exchange: Exchange, booking: Booking, job: Job) -> None:
     """And release it. After a failure the request goes whole, so that the client gets the engine's word."""
     engine, call, outcome = cast(Engine, booking.target), cast(Call, exchange.call), Outcome.ABANDONED
     try:

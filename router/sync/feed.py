@@ -94,7 +94,7 @@ class Feed:
         self._unsubscribe()
         self.caught_up.set()
 
-    async def load(self, ledger: "Ledger") -> None:
+    async def load(self, ledger: Ledger) -> None:
         await self._load("direct", ledger.snapshot())
 
     def apply(self, update: Update) -> None:

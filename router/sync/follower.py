@@ -14,7 +14,7 @@ from typing import NoReturn
 from redis import RedisError
 from redis.asyncio import Redis
 
-from replica.events.pacing import breathe, heed_cancellation
+from replica.events.pacing import breathe
 from replica.store import format as fmt
 from replica.store import reader
 from replica.store.connection import Outage
@@ -61,7 +61,6 @@ class Follower:
 
     async def _repeat(self, step: Callable[[], Awaitable[None]]) -> NoReturn:
         while True:
-            heed_cancellation()
             try:
                 await step()
             except (RedisError, OSError) as error:

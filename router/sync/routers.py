@@ -13,7 +13,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from policies.pool import Pool
-from replica.events.pacing import heed_cancellation
 from replica.store import format as fmt
 from replica.store.connection import TIMEOUT_SECS
 from replica.store.format import FormatError, Report
@@ -66,12 +65,11 @@ class Routers:
                 async with asyncio.timeout(0.5):
                     await self._send(self._redis, Report(self.id, {}, leaving=True))
 
-    async def _send(self, redis: "Redis", report: Report) -> None:
+    async def _send(self, redis: Redis, report: Report) -> None:
         await redis.publish(_channel(redis), fmt.encode(report))
 
-    async def _speak(self, redis: "Redis") -> NoReturn:
+    async def _speak(self, redis: Redis) -> NoReturn:
         while True:
-            heed_cancellation()
             try:
                 now = time.monotonic()
                 reports = {model: pool.report(now) for model, pool in self._pools().items()}
@@ -80,15 +78,13 @@ class Routers:
                 self._failed(error)
             await asyncio.sleep(REPORT_SECS)
 
-    async def _listen(self, redis: "Redis") -> NoReturn:
+    async def _listen(self, redis: Redis) -> NoReturn:
         while True:
-            heed_cancellation()
             try:
                 async with redis.pubsub() as channel:
                     await channel.subscribe(_channel(redis))
                     self._listening_since = time.monotonic()
                     while time.monotonic() - max(self._echo_at, self._listening_since) < TIMEOUT_SECS:
-                        heed_cancellation()
                         message = await channel.get_message(ignore_subscribe_messages=True, timeout=1.0)
                         if message:
                             self._hear(message["data"])
@@ -136,6 +132,6 @@ class Routers:
             log.warning("cannot exchange a report with the other routers", extra={"reason": reason})
 
 
-def _channel(redis: "Redis") -> str:
+def _channel(redis: Redis) -> str:
     """Channels ignore the database number, which is what keeps two fleets on one Redis apart."""
     return f"kvroute:routers:{redis.connection_pool.connection_kwargs.get('db') or 0}"

@@ -22,7 +22,7 @@ class _Entry(msgspec.Struct):
     hash_ids: msgspec.Raw = msgspec.Raw()
     api_time: Time | None = None
     think_time: Time | None = None
-    requests: "list[_Entry] | None" = None
+    requests: list[_Entry] | None = None
     """Those of a sub-agent, on a clock of their own."""
 
 
@@ -60,7 +60,7 @@ def _recording(row: Row, number: int, settings: Settings) -> Recording:
             continue
         try:
             ids = np.array(_IDS.decode(entry.hash_ids), np.int64).view(np.uint64)
-        except (msgspec.DecodeError, OverflowError):
+        except msgspec.DecodeError, OverflowError:
             raise row.error(f"{place}hash_ids: expected a list of whole numbers") from None
         if len(ids) > -(-entry.prompt // block):
             raise row.error(f"{place}hash_ids: {len(ids)} blocks of {block} exceed {entry.prompt} tokens")

@@ -4,14 +4,12 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from typing import IO, NamedTuple, TypeVar
+from typing import IO, NamedTuple
 
 import msgspec
 
 from loadgen.workloads.traces.packing import Bundle, reading
 from replica.command.errors import UsageError
-
-T = TypeVar("T")
 
 _LONGEST_ROW = 1 << 28
 _CHUNK = 1 << 16
@@ -26,7 +24,7 @@ class Row(NamedTuple):
     def error(self, problem: str) -> UsageError:
         return UsageError(f"{self.file}, line {self.line}: {problem}")
 
-    def decode(self, shape: type[T]) -> T:
+    def decode[T](self, shape: type[T]) -> T:
         """Numbers may come as strings."""
         try:
             return msgspec.json.decode(self.text, type=shape, strict=False)

@@ -1,17 +1,12 @@
 """Content encodings. vLLM reads none, so we expand the body for it."""
 
-import sys
 import zlib
 from collections.abc import Callable
+from compression import zstd
 from typing import Any
 
 from router.prompts.call import UnsafeBodyError
 from router.prompts.pace import Pace
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 _MOST_ON_LOOP = 1 << 19
 _MOST_FRAMES = 64
@@ -31,7 +26,7 @@ def expand(data: bytes, encoding: bytes, max_bytes: int, pace: Pace) -> bytes | 
     for codec in _CODECS.get(encoding.strip().lower(), ()):
         try:
             expanded = _expand(data, codec, most + 1)
-        except (zlib.error, zstd.ZstdError, EOFError):
+        except zlib.error, zstd.ZstdError, EOFError:
             continue
         if len(expanded) > max_bytes:
             raise UnsafeBodyError(413, f"The request body expands to more than {max_bytes} bytes.")

@@ -59,7 +59,7 @@ def edit(body: list[bytes], fields: Mapping[str, Any]) -> list[bytes]:
     members: dict[str, bytes | Raw]
     try:
         members = dict(_decode_members(data))
-    except (msgspec.DecodeError, ValueError):
+    except msgspec.DecodeError, ValueError:
         members = dict(scan(data))
     for key, value in fields.items():
         if value is UNSET:

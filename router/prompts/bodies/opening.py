@@ -72,7 +72,7 @@ def open_body(
         else:
             try:
                 fields = runs.decode(api, data, cache, salting.group if salting else None, pace)
-            except (msgspec.DecodeError, ValueError):
+            except msgspec.DecodeError, ValueError:
                 pace.limit(len(data), _MOST_SCANNED_ON_LOOP)
                 pace.limit(data.count(b":"), _MOST_SCANNED_MEMBERS)
                 fields, data, faithful = _open_odd_json(api, data, salting is not None)
@@ -115,7 +115,7 @@ def _open_odd_json(api: Api, data: bytes, will_salt: bool) -> tuple[Fields | Non
 def _fits(api: Api, key: str, value: bytes) -> bool:
     try:
         api.decode(join([(key, value)]))
-    except (msgspec.DecodeError, ValueError):
+    except msgspec.DecodeError, ValueError:
         return False
     return True
 

@@ -147,7 +147,7 @@ class Helper:
         try:
             try:
                 call = self._open(job, body, specs)
-            except (OSError, EOFError):  # it may have been killed while idle
+            except OSError, EOFError:  # it may have been killed while idle
                 self._discard()
                 call = self._open(job, body, specs)
         except Exception as error:
@@ -164,7 +164,7 @@ class Helper:
             finally:
                 opened.set_result(copy(call))
             exact = self._answer([])
-        except (OSError, EOFError):
+        except OSError, EOFError:
             self._discard()
             return None
         if exact.fallback is None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from operator import itemgetter
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from router.prompts.cache import Cache, Value
 from router.prompts.conversation import Conversation, Json, Style
@@ -14,7 +14,7 @@ from router.prompts.templates.sandbox import Sandbox
 from router.prompts.templates.survey import is_tame, loops_over_content
 from router.prompts.tokens.incremental import Piece
 
-ContentFormat: TypeAlias = Literal["auto", "string", "openai"]
+type ContentFormat = Literal["auto", "string", "openai"]
 
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _END_TAG = "CONTINUE_FINAL_MESSAGE_TAG "

@@ -39,7 +39,7 @@ class Cuts(NamedTuple):
     separators: str = ""
 
     @classmethod
-    def of(cls, definition: dict[str, Any]) -> "Cuts":
+    def of(cls, definition: dict[str, Any]) -> Cuts:
         added = definition.get("added_tokens") or []
         if any(
             token.get("single_word") for token in added

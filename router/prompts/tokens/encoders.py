@@ -3,11 +3,11 @@
 from array import array
 from collections.abc import Callable
 from functools import cache
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 from router.prompts.pace import TooHeavyError
 
-Library: TypeAlias = Literal["fastokens", "tokenizers"]
+type Library = Literal["fastokens", "tokenizers"]
 
 
 class Encoder(NamedTuple):

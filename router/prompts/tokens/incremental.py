@@ -9,7 +9,6 @@ import asyncio
 from collections.abc import Awaitable, Iterable
 from concurrent.futures import Executor
 from time import monotonic
-from typing import TypeAlias
 
 from router.prompts import media
 from router.prompts.cache import Cache, Entry
@@ -17,8 +16,8 @@ from router.prompts.pace import Pace
 from router.prompts.tokens.cuts import Cuts, Cutter
 from router.prompts.tokens.encoders import Encoder
 
-Piece: TypeAlias = str | tuple[str, ...]
-_Pending: TypeAlias = "tuple[_Pending, str] | None"
+type Piece = str | tuple[str, ...]
+type _Pending = tuple[_Pending, str] | None
 
 _SLICE_CHARS = 4096
 _MOST_PIECES_AT_ONCE = 12

@@ -6,12 +6,12 @@ import lzma
 import tarfile
 import tracemalloc
 import zipfile
+from compression import zstd
 from itertools import islice
 
 import pytest
 
 from loadgen.workloads.options import WorkloadOptions, open_traffic
-from loadgen.workloads.traces.packing import zstd
 from replica.command.errors import UsageError
 from tests.support.traffic import facts, ideal_hit_rate, ideal_hits, jsonl, mooncake_row, played
 

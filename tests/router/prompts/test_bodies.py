@@ -3,13 +3,13 @@
 import gzip
 import json
 import zlib
+from compression import zstd
 
 import httpx
 import pytest
 from msgspec import UNSET
 
 from router.apis.routes import ROUTES
-from router.prompts.bodies.compression import zstd
 from router.prompts.bodies.members import append, edit
 from router.prompts.call import Salting, UnsafeBodyError
 from router.prompts.reader import PromptReader
