@@ -11,11 +11,10 @@ from replica.command.errors import UsageError
 def load_tokenizer(name: str) -> Encode:
     # Imported here: most runs need none of them, and they are slow to load.
     from router.prompts.files import TemplateOptions, describe, locate
-    from router.prompts.tokens.encoders import load_encoder
 
     try:
         definition = describe(locate(name), TemplateOptions()).definition
     except Exception as error:  # tokenizers raises the bare class
         raise UsageError(f"--tokenizer: cannot load {name}: {str(error).splitlines()[0]}") from None
-    encode = load_encoder(definition.library, definition.text).encode
+    encode = definition.encoder().encode
     return lambda text: array("I", encode(text, False))

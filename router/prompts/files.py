@@ -5,6 +5,7 @@ are read: a repository's code is never fetched or run.
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -79,13 +80,13 @@ def _downloaded(name: str) -> Path:
     return Path(snapshot_download(name, allow_patterns=_FILES))
 
 
-def describe(file: Path, options: TemplateOptions) -> ModelSpec:
+def describe(file: Path, options: TemplateOptions, on_text: Callable[[str], None] | None = None) -> ModelSpec:
     folder = file.parent
     settings = _json(folder / "special_tokens_map.json") | {
         key: value for key, value in _json(folder / "tokenizer_config.json").items() if value is not None
     }
     config = _json(folder / "config.json")
-    definition = define(_json(file), settings, config.get("model_type"))
+    definition = define(_json(file), settings, config.get("model_type"), on_text)
     defaults = _special_tokens(settings) | (options.arguments or {})
     spec = ModelSpec(definition, {}, defaults, not config.get("is_encoder_decoder"))
 

@@ -9,7 +9,7 @@ from router.prompts.cache import Cache, Value
 from router.prompts.call import InexactError
 from router.prompts.files import ModelSpec
 from router.prompts.templates.template import Template
-from router.prompts.tokens.encoders import load_encoder
+from router.prompts.tokens.encoders import Encoder
 from router.prompts.tokens.incremental import Incremental, Step
 
 
@@ -23,14 +23,14 @@ class Caches:
 
 
 class Model:
-    def __init__(self, spec: ModelSpec, caches: Caches, threads: Executor | None = None) -> None:
+    def __init__(
+        self, spec: ModelSpec, caches: Caches, threads: Executor | None = None, fast: Encoder | None = None
+    ) -> None:
         definition = spec.definition
         self.spec = spec
         self.seed = secrets.randbits(60)
         """Keeps its entries in the shared caches apart, even from those of a model that is gone."""
-        self._encoder = encoder = load_encoder(
-            definition.library, definition.text, on_loop=threads is not None
-        )
+        self._encoder = encoder = definition.encoder(on_loop=threads is not None, fast=fast)
         self.tokenizer = Incremental(encoder, definition.cuts, caches.steps, threads)
         self._templates = {
             name: Template(source, style, spec.defaults, caches.renders)

@@ -11,12 +11,13 @@ from router.http.convoy import Convoy
 from router.prompts.bodies.opening import open_body
 from router.prompts.call import Call, Salting
 from router.prompts.files import ModelSpec, TemplateOptions
-from router.prompts.helper.parent import Helper, Wait
+from router.prompts.helper.parent import Described, Helper, Wait
 from router.prompts.helper.wire import Describe, Read
 from router.prompts.models import ByName, Caches, Model
 from router.prompts.pace import Pace, TooHeavyError
 from router.prompts.reading import HEADERS, add_text, add_tokens, begin_call, check_salting
 from router.prompts.templates.template import ContentFormat
+from router.prompts.tokens.encoders import Encoder
 
 if TYPE_CHECKING:
     from router.settings import Settings
@@ -48,7 +49,7 @@ class PromptReader:
         self._threads = ThreadPoolExecutor(2, "kvroute-tokens")
         self._helper = Helper()
         self._loader = Helper()
-        self._foreseen: dict[str, asyncio.Future[ModelSpec | str]] = {}
+        self._foreseen: dict[str, asyncio.Future[Described | str]] = {}
         self._loading = asyncio.Lock()
         self._by_source: dict[tuple[str, int | None], Model] = {}
         self._models: ByName[Model] = ByName()
@@ -75,20 +76,20 @@ class PromptReader:
             if model is None:
                 self._models.add_missing(names)
                 self._publish()
-                spec = await (self._foreseen.pop(source, None) or self._describe(source))
-                if isinstance(spec, str):
-                    return f"cannot load the tokenizer of {source}: {spec}"
+                found = await (self._foreseen.pop(source, None) or self._describe(source))
+                if isinstance(found, str):
+                    return f"cannot load the tokenizer of {source}: {found}"
                 try:
-                    model = await self.build(spec._replace(max_tokens=max_model_len))
+                    model = await self.build(found.spec._replace(max_tokens=max_model_len), found.fast)
                 except Exception as error:
                     return f"cannot load the tokenizer of {source}: {type(error).__name__}"
                 self._by_source[source, max_model_len] = model
             self.add(names, model)
         return model.spec.problem and f"cannot render the chats of {source}: {model.spec.problem}"
 
-    async def build(self, spec: ModelSpec) -> Model:
+    async def build(self, spec: ModelSpec, fast: Encoder | None = None) -> Model:
         thread = ThreadPoolExecutor(1)  # of its own, as the tokenizer keeps tables for each thread that lives
-        building = thread.submit(Model, spec, self._caches, self._threads)
+        building = thread.submit(Model, spec, self._caches, self._threads, fast)
         thread.shutdown(wait=False)
         model = await asyncio.wrap_future(building)
         model.warm_up()
@@ -146,7 +147,7 @@ class PromptReader:
         self._loader.close()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _describe(self, source: str) -> asyncio.Future[ModelSpec | str]:
+    def _describe(self, source: str) -> asyncio.Future[Described | str]:
         return self._loader.describe(Describe(source, self._options, LOAD_SECS))
 
     def _publish(self) -> None:

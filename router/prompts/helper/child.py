@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from router.prompts.bodies.opening import open_body
 from router.prompts.call import Call, UnsafeBodyError
 from router.prompts.files import ModelSpec, describe, locate
-from router.prompts.helper.wire import OPEN_SECS, PENDING, Describe, Read, receive, send
+from router.prompts.helper.wire import OPEN_SECS, PENDING, Describe, Draft, Read, receive, send
 from router.prompts.models import ByName, Caches, Model
 from router.prompts.pace import Pace
 from router.prompts.reading import add_text, add_tokens, begin_call, check_salting
@@ -37,13 +37,13 @@ def _alarm(secs: float) -> None:
     signal.setitimer(signal.ITIMER_REAL, secs)
 
 
-def _describe(job: Describe) -> ModelSpec | str:
+def _describe(job: Describe, replies: IO[bytes]) -> ModelSpec | str:
     gc.disable()  # it has one job to live for
     _alarm(job.secs)
     try:
         file = locate(job.source)
         signal.setitimer(signal.ITIMER_PROF, _DESCRIBE_CPU_SECS)
-        return describe(file, job.options)
+        return describe(file, job.options, lambda text: send(replies, Draft(text)))
     except Exception as error:
         return str(error).strip().partition("\n")[0][:200] or type(error).__name__
 
@@ -59,7 +59,7 @@ class _Helper:
         while True:
             job, blobs = receive(jobs)
             if isinstance(job, Describe):
-                send(self._replies, _describe(job))
+                send(self._replies, _describe(job, self._replies))
             elif isinstance(job, Read):
                 await self._read(job, blobs.pop())
             else:

@@ -16,8 +16,9 @@ from msgspec.structs import replace
 from router.prompts.bodies.opening import Splice
 from router.prompts.call import Call, UnsafeBodyError
 from router.prompts.files import ModelSpec
-from router.prompts.helper.wire import OPEN_SECS, PENDING, Describe, Read, receive, send
+from router.prompts.helper.wire import OPEN_SECS, PENDING, Describe, Draft, Read, receive, send
 from router.prompts.models import ByName
+from router.prompts.tokens.encoders import Encoder, load_fast
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from router.prompts.helper.child import main; main()"
 _QUIET = {
@@ -33,6 +34,11 @@ class Wait(NamedTuple):
 
     since: float
     secs: float
+
+
+class Described(NamedTuple):
+    spec: ModelSpec
+    fast: Encoder | None
 
 
 class _Process:
@@ -75,7 +81,7 @@ class Helper:
         self._closed = False
         self._built_at = -inf
 
-    def describe(self, job: Describe) -> asyncio.Future[ModelSpec | str]:
+    def describe(self, job: Describe) -> asyncio.Future[Described | str]:
         return asyncio.wrap_future(self._thread.submit(self._describe, job))
 
     async def read(self, job: Read, body: list[bytes], specs: ByName[ModelSpec], wait: Wait) -> Call:
@@ -124,18 +130,21 @@ class Helper:
         if process is not None:
             process.close()
 
-    def _describe(self, job: Describe) -> ModelSpec | str:
+    def _describe(self, job: Describe) -> Described | str:
         try:
             process = self._running()
             process.send(job)
-            answer: ModelSpec | str = process.receive()[0]
+            answer, fast = process.receive()[0], None
+            if isinstance(answer, Draft):
+                fast = load_fast(answer.text, on_loop=True)
+                answer = process.receive()[0]
         except EOFError:
             return "fetching it or trying its chat template took too much time or memory"
         except OSError as error:
             return f"no process could be started to read it ({error.strerror})"
         finally:
             self._discard()
-        return answer
+        return answer if isinstance(answer, str) else Described(answer, fast)
 
     def _read(
         self, job: Read, body: list[bytes], specs: ByName[ModelSpec], wait: Wait, opened: Future[Call]

@@ -14,11 +14,17 @@ OPEN_SECS = 30
 
 
 class Describe(NamedTuple):
-    """Answered with a ModelSpec, or with one line that says why there is none."""
+    """Answered with a ModelSpec, or with one line that says why there is none. A Draft may come first."""
 
     source: str
     options: TemplateOptions
     secs: float
+
+
+class Draft(NamedTuple):
+    """The definition's text, for the router to load while the helper checks it."""
+
+    text: str
 
 
 class Read(NamedTuple):

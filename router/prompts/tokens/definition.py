@@ -1,13 +1,13 @@
 """A tokenizer's definition as vLLM ends up with it, and the fastest library that agrees with it."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from policies.keys import TOKEN_BYTES
 from router.prompts.conversation import Json
 from router.prompts.tokens.cuts import Cuts, Cutter
-from router.prompts.tokens.encoders import Encoder, Library, load_encoder
+from router.prompts.tokens.encoders import Encoder, load_fast, load_reference
 
 _GPT2_TYPES = (None, "llama", "gpt2", "gpt_neo", "gptj", "opt", "phi", "starcoder2")
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
@@ -24,15 +24,23 @@ _PROBES = (
 
 class Definition(NamedTuple):
     text: str
-    library: Library
+    probes: dict[str, bytes]
+    """Some texts, with the reference library's ids."""
     cuts: Cuts
     opening: bytes
     closing: bytes
     """With `opening`, the special tokens that are added around a prompt on request."""
 
+    def encoder(self, *, on_loop: bool = False, fast: Encoder | None = None) -> Encoder:
+        """`fast` saves loading that again."""
+        fast = fast or load_fast(self.text, on_loop)
+        return fast if fast and fast.agrees(self.probes) else load_reference(self.text)
 
-def define(file: Json, settings: Json, model_type: str | None) -> Definition:
-    """From the contents of tokenizer.json and tokenizer_config.json."""
+
+def define(
+    file: Json, settings: Json, model_type: str | None, on_text: Callable[[str], None] | None = None
+) -> Definition:
+    """From the contents of tokenizer.json and tokenizer_config.json. `on_text` hears before the slow part."""
     definition = {**file, **_rebuilt_stages(file, settings, model_type), "truncation": None, "padding": None}
     added = {token["content"]: token for token in file.get("added_tokens") or ()}
     for number, token in settings.get("added_tokens_decoder", {}).items():
@@ -40,19 +48,17 @@ def define(file: Json, settings: Json, model_type: str | None) -> Definition:
         added[token["content"]] = {"id": int(number), "content": token["content"], **flags}
     definition["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
     text = json.dumps(definition)
+    if on_text:
+        on_text(text)
 
     probes = [*_PROBES, *(f"{token}a {token} b\n{token}\n{token}{token}  c" for token in _some(list(added)))]
-    with ThreadPoolExecutor(1) as thread:  # loading takes longest, and releases the GIL
-        fast_ids = thread.submit(_fastokens_ids, text, probes)
-        reference = load_encoder("tokenizers", text)
-        cuts = Cuts.of(definition)
-        if not _cuts_hold(cuts, reference, probes):
-            cuts = Cuts()
+    reference, cuts = load_reference(text), Cuts.of(definition)
+    if not _cuts_hold(cuts, reference, probes):
+        cuts = Cuts()
     bare, whole = reference.encode("a", False), reference.encode("a", True)
     start = next(at for at in range(0, len(whole) + 1, TOKEN_BYTES) if whole.startswith(bare, at))
-    agrees = fast_ids.result() == [reference.encode(probe, False) for probe in probes]
-    library: Library = "fastokens" if agrees else "tokenizers"
-    return Definition(text, library, cuts, whole[:start], whole[start + len(bare) :])
+    ids = {probe: reference.encode(probe, False) for probe in probes}
+    return Definition(text, ids, cuts, whole[:start], whole[start + len(bare) :])
 
 
 def _rebuilt_stages(file: Json, settings: Json, model_type: str | None) -> Json:
@@ -95,11 +101,3 @@ def _cuts_hold(cuts: Cuts, encoder: Encoder, probes: list[str]) -> bool:
             if cut > 0 and encoder.encode(probe[:cut], False) + encoder.encode(probe[cut:], False) != whole:
                 return False
     return True
-
-
-def _fastokens_ids(text: str, probes: list[str]) -> list[bytes] | None:
-    try:
-        fast = load_encoder("fastokens", text)
-        return [fast.encode(probe, False) for probe in probes]
-    except Exception:
-        return None

@@ -2,12 +2,11 @@
 
 from array import array
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from router.prompts.pace import TooHeavyError
-
-type Library = Literal["fastokens", "tokenizers"]
 
 
 class Encoder(NamedTuple):
@@ -16,26 +15,41 @@ class Encoder(NamedTuple):
     most_chars_on_loop: int
     """What it encodes in a millisecond or two, at worst."""
 
+    def agrees(self, probes: dict[str, bytes]) -> bool:
+        try:
+            for text, ids in probes.items():
+                with suppress(TooHeavyError):  # it leaves this one to the reference
+                    if self.encode(text, False) != ids:
+                        return False
+        except Exception:
+            return False
+        return True
 
-def load_encoder(library: Library, definition: str, on_loop: bool = False) -> Encoder:
-    """`definition` is the text of a tokenizer.json."""
-    if library == "fastokens":
-        import fastokens
 
+def load_fast(definition: str, on_loop: bool) -> Encoder | None:
+    """`fastokens`, if it can read this text of a tokenizer.json. It is yet to be checked."""
+    import fastokens
+
+    try:
         flat = fastokens.Tokenizer.from_json_str(definition).encode_batch_flat
-        reference = cache(lambda: load_encoder("tokenizers", definition))
+    except Exception:
+        return None
+    reference = cache(lambda: load_reference(definition))
 
-        def encode(text: str, special: bool) -> bytes:
-            try:
-                return flat([text], special)[0]  # type: ignore[no-any-return]
-            except ValueError:
-                # It refuses a byte that the vocabulary lacks, which `tokenizers` skips.
-                if on_loop:
-                    raise TooHeavyError from None
-                return reference().encode(text, special)
+    def encode(text: str, special: bool) -> bytes:
+        try:
+            return flat([text], special)[0]  # type: ignore[no-any-return]
+        except ValueError:
+            # It refuses a byte that the vocabulary lacks, which `tokenizers` skips.
+            if on_loop:
+                raise TooHeavyError from None
+            return reference().encode(text, special)
 
-        return Encoder(encode, 12_000)
+    return Encoder(encode, 12_000)
 
+
+def load_reference(definition: str) -> Encoder:
+    """`tokenizers`, which is what vLLM runs."""
     import tokenizers
 
     tokenizer = tokenizers.Tokenizer.from_str(definition)

@@ -12,6 +12,7 @@ import pytest
 from replica.launch.engine import cpu_environment
 from router.prompts.files import TemplateOptions, describe, locate
 from router.prompts.reader import PromptReader
+from router.prompts.tokens.encoders import load_fast
 from router.prompts.tokens.incremental import Incremental
 from tests.support.ports import free_port
 from tests.support.processes import Process
@@ -221,7 +222,8 @@ async def test_the_models_own_template_and_completions(renderer):
     assert await reader.load([MODEL], MODEL, CONTEXT) is None
     for path in CASES:
         assert await compare(renderer, reader, path, {}) == len(CASES[path]) + 8
-    assert reader._models.get(MODEL).spec.definition.library == "fastokens"
+    definition = reader._models.get(MODEL).spec.definition
+    assert load_fast(definition.text, on_loop=True).agrees(definition.probes)
     long = babble(Random(1), 3000)
     for body in [
         {"prompt": "Two spaces before a digit:  1"},

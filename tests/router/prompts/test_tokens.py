@@ -10,12 +10,13 @@ from tokenizers import Tokenizer
 from router.prompts.cache import ENTRY_BYTES, Cache, Value
 from router.prompts.conversation import Style
 from router.prompts.pace import Pace
+from router.prompts.reader import PromptReader
 from router.prompts.templates.sandbox import Sandbox
 from router.prompts.tokens import definition as definitions
 from router.prompts.tokens import incremental
 from router.prompts.tokens.cuts import Cuts
 from router.prompts.tokens.definition import define
-from router.prompts.tokens.encoders import Encoder, load_encoder
+from router.prompts.tokens.encoders import Encoder, load_fast, load_reference
 from router.prompts.tokens.incremental import Incremental
 from tests.support.prompts import (
     AGENT,
@@ -28,6 +29,7 @@ from tests.support.prompts import (
     ids,
     read,
     reader_with,
+    saved_tokenizer,
     small_definition,
     spec_with,
     tokenizer_file,
@@ -54,9 +56,9 @@ async def test_pieces_give_the_ids_of_the_whole(kind, settings, cuts_words, monk
     definition = define(tokenizer_file(kind), settings, None)
     assert "<|image|>" in definition.cuts.tokens
     assert bool(definition.cuts.separators) == cuts_words
-    whole = load_encoder("tokenizers", definition.text).encode
+    whole = load_reference(definition.text).encode
     cache = Cache(150_000)
-    ours = Incremental(load_encoder(definition.library, definition.text), definition.cuts, cache, None)
+    ours = Incremental(definition.encoder(), definition.cuts, cache, None)
     random, pieces = Random(kind), []
     for _ in range(70):
         text = babble(random, random.choice([0, 1, 2, 5, 200]))
@@ -86,15 +88,22 @@ def test_a_cut_that_the_tokenizer_contradicts_is_dropped_at_load(monkeypatch):
     assert define(tokenizer_file("prepend"), {}, None).cuts == Cuts()
 
 
-def test_a_library_that_disagrees_is_not_used(monkeypatch):
-    assert small_definition().library == "fastokens"
-    wrong = Encoder(lambda text, special: b"\0\0\0\0", 1)
-    monkeypatch.setattr(
-        definitions,
-        "load_encoder",
-        lambda name, text: wrong if name == "fastokens" else load_encoder(name, text),
-    )
-    assert define(tokenizer_file(), {}, None).library == "tokenizers"
+@pytest.mark.parametrize("encode", [lambda text, special: b"\0\0\0\0", lambda text, special: 1 / 0])
+def test_a_library_that_disagrees_is_not_used(encode):
+    definition = small_definition()
+    right = load_fast(definition.text, on_loop=True)
+    assert definition.encoder(fast=right) is right
+    chosen = definition.encoder(fast=Encoder(encode, 1))
+    assert chosen.encode("the cache", False) == right.encode("the cache", False)
+
+
+async def test_the_router_loads_a_tokenizer_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(definitions, "load_fast", None)
+    monkeypatch.setattr(definitions, "load_reference", None)
+    reader = PromptReader()
+    assert await reader.load(["m"], str(saved_tokenizer(tmp_path))) is None
+    assert ids(await read(reader, COMPLETIONS, {"prompt": "the cache"}))
+    reader.close()
 
 
 async def test_each_turn_equals_a_full_render_and_encodes_only_what_is_new():
