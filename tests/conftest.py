@@ -12,6 +12,16 @@ from tests.support.redis_server import RedisServer
 from tests.support.vllm import TOOL_FLAGS, run_vllm, running_replicas
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting garbage during so many imports takes seconds, and finds little."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share servers go to one worker, so that each server starts once."""
