@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Each of scripts/tools/ provides something that the tests run.
 TOOLS := $(sort $(wildcard scripts/tools/*.sh))
 # Most tests wait more than they compute. ARGS="-n 0" runs them in one process.
-PYTEST := .venv/bin/pytest -n 2 --dist loadgroup
+PYTEST := .venv/bin/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 .NOTPARALLEL:
 .PHONY: help run test unit lint format venv vllm tools clean

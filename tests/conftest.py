@@ -24,10 +24,17 @@ def pytest_collection():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share servers go to one worker, so that each server starts once."""
+    """Tests that share servers go to one worker, so that each server starts once.
+
+    The quick ones come last, so that no worker is left alone with a slow one.
+    """
+    groups, slow = {}, set()
     for item in items:
-        group = "vllm_pair" if "vllm_pair" in item.fixturenames else item.nodeid.partition("::")[0]
-        item.add_marker(pytest.mark.xdist_group(group))
+        groups[item] = "vllm_pair" if "vllm_pair" in item.fixturenames else item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group(groups[item]))
+        if item.get_closest_marker("vllm") or item.get_closest_marker("integration"):
+            slow.add(groups[item])
+    items.sort(key=lambda item: (groups[item] != "vllm_pair", groups[item] not in slow))
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -36,8 +36,14 @@ def find_vllm(*, on_cpu: bool) -> Path:
 
 
 def cpu_environment(threads: int) -> dict[str, str]:
-    # Threads that spin while they wait for each other are many times slower on a busy machine.
-    return {cpu.ENGINE: "1", "OMP_NUM_THREADS": str(threads), "OMP_WAIT_POLICY": "PASSIVE"}
+    return {
+        cpu.ENGINE: "1",
+        "OMP_NUM_THREADS": str(threads),
+        # Threads that spin while they wait for each other are many times slower on a busy machine.
+        "OMP_WAIT_POLICY": "PASSIVE",
+        # Only CUDA needs a fresh process, which would import all of vLLM a second time.
+        "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+    }
 
 
 @dataclass(frozen=True)
