@@ -11,6 +11,7 @@ from router.prompts.tokens.encoders import Encoder, load_fast, load_reference
 
 _GPT2_TYPES = (None, "llama", "gpt2", "gpt_neo", "gptj", "opt", "phi", "starcoder2")
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+_MOST_IDS = 1 << 22
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _PROBES = (
     "Plain words, it's I'M we'LL.\n\nNew  paragraph.\r\n\ttabs\t\t and   spaces   \n \n end ",
@@ -47,6 +48,7 @@ def define(
         flags = {flag: bool(token.get(flag)) for flag in _FLAGS}
         added[token["content"]] = {"id": int(number), "content": token["content"], **flags}
     definition["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
+    _check_ids(definition)
     text = json.dumps(definition)
     if on_text:
         on_text(text)
@@ -57,8 +59,17 @@ def define(
         cuts = Cuts()
     bare, whole = reference.encode("a", False), reference.encode("a", True)
     start = next(at for at in range(0, len(whole) + 1, TOKEN_BYTES) if whole.startswith(bare, at))
-    ids = {probe: reference.encode(probe, False) for probe in probes}
-    return Definition(text, ids, cuts, whole[:start], whole[start + len(bare) :])
+    expected = {probe: reference.encode(probe, False) for probe in probes}
+    return Definition(text, expected, cuts, whole[:start], whole[start + len(bare) :])
+
+
+def _check_ids(definition: Json) -> None:
+    """fastokens sizes a table by the largest, and aborts the process if that does not fit."""
+    ids = [token["id"] for token in definition["added_tokens"]]
+    if isinstance(vocabulary := definition["model"].get("vocab"), dict):
+        ids += vocabulary.values()
+    if (largest := max(ids, default=0)) >= _MOST_IDS:
+        raise ValueError(f"a token has the id {largest}, and the limit is {_MOST_IDS - 1}")
 
 
 def _rebuilt_stages(file: Json, settings: Json, model_type: str | None) -> Json:

@@ -66,6 +66,20 @@ async def test_load(tmp_path):
     reader.close()
 
 
+@pytest.mark.parametrize("place", ["added_tokens", "vocab"])
+async def test_a_tokenizer_with_an_absurd_id_does_not_bring_the_router_down(tmp_path, place):
+    reader, file = PromptReader(chat_template=AGENT), saved_tokenizer(tmp_path)
+    content = json.loads(file.read_text())
+    if place == "vocab":
+        content["model"]["vocab"]["absurd"] = 4_000_000_000
+    else:
+        content["added_tokens"][0]["id"] = 4_000_000_000
+    file.write_text(json.dumps(content))
+    problem = await reader.load(["m"], str(file))
+    assert "has the id 4000000000" in problem
+    reader.close()
+
+
 async def test_a_tokenizer_that_was_foreseen_is_read_once(tmp_path):
     reader, file = PromptReader(chat_template=AGENT), saved_tokenizer(tmp_path)
     reader.foresee(str(file))
