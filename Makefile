@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Each of scripts/tools/ provides something that the tests run.
 TOOLS := $(sort $(wildcard scripts/tools/*.sh))
 # Most tests wait more than they compute. ARGS="-n 0" runs them in one process.
-PYTEST := .venv/bin/pytest -n 2 --dist loadgroup --no-loadscope-reorder
+PYTEST := .venv/bin/pytest --dist loadgroup --no-loadscope-reorder
 
 .NOTPARALLEL:
 .PHONY: help run test unit lint format venv vllm tools clean
@@ -19,11 +19,13 @@ run: ## start the replicas and the router on port 8000; ARGS go to `kvroute up`
 	@scripts/setup.sh vllm-for-this-machine
 	@exec .venv/bin/kvroute up $(ARGS)
 
-test: vllm tools lint ## run every check and test; ARGS go to pytest
-	$(PYTEST) $(ARGS)
+test: venv ## run every check and test; ARGS go to pytest
+	@scripts/setup.sh vllm & $(MAKE) -s tools; status=$$?; wait $$! && exit $$status
+	@$(MAKE) --no-print-directory lint
+	$(PYTEST) -n 3 $(ARGS)
 
 unit: venv ## run the tests that start no process
-	$(PYTEST) -m "not integration and not vllm" $(ARGS)
+	$(PYTEST) -n 2 -m "not integration and not vllm" $(ARGS)
 
 lint: venv ## check style, types and import directions
 	.venv/bin/ruff check

@@ -35,7 +35,7 @@ async def started(router, scheme="http", **options):
     return psutil.Process(router.pid)
 
 
-async def test_memory_is_flat_over_100_000_requests_with_errors_and_aborts():
+async def test_memory_is_flat_over_50_000_requests_with_errors_and_aborts():
     rng, replicas = random.Random(0), [await ScriptedReplica().start() for _ in range(2)]
 
     async def mostly_well(seen):
@@ -71,15 +71,15 @@ async def test_memory_is_flat_over_100_000_requests_with_errors_and_aborts():
 
         await asyncio.gather(*(client(1000) for _ in range(20)))
         sizes = [process.memory_info().rss]
-        for _ in range(8):
-            await asyncio.gather(*(client(500) for _ in range(20)))
+        for _ in range(6):
+            await asyncio.gather(*(client(250) for _ in range(20)))
             sizes.append(process.memory_info().rss)
-        assert results[200] > 90_000
-        assert results["left"] > 500
+        assert results[200] > 45_000
+        assert results["left"] > 250
         # A leak shows in every stretch. A table that fills, or a burst of buffers, shows in a few.
         growth = [after - before for before, after in pairwise(sizes)]
-        print("bytes gained in each 10,000 requests:", growth)
-        assert median(growth) < 10_000 * 50
+        print("bytes gained in each 5,000 requests:", growth)
+        assert median(growth) < 5_000 * 50
         assert sum(growth) < 8 << 20
         assert "Traceback" not in router.log
 

@@ -183,11 +183,11 @@ def own_spec(renderer):
     return describe(locate(MODEL), TemplateOptions())
 
 
-async def compare(renderer, reader, path, extra):
+async def compare(renderer, reader, path, extra, odd=True):
     """Returns how many bodies vLLM rendered. It refuses those that the template does."""
     random = Random(7)
     rendered = 0
-    for case in [*CASES[path], *turns(path), *turns(path, lambda: babble(random, 40))]:
+    for case in [*(CASES[path] if odd else ()), *turns(path), *turns(path, lambda: babble(random, 40))]:
         body = {"model": MODEL, "max_tokens": 9, **case}
         kwargs = {**body.get("chat_template_kwargs", {}), **extra.get("chat_template_kwargs", {})}
         reply = renderer.post(f"{path}/render", json={**body, **extra, "chat_template_kwargs": kwargs})
@@ -202,7 +202,8 @@ async def compare(renderer, reader, path, extra):
     return rendered
 
 
-async def compare_template(renderer, own_spec, template):
+async def compare_template(renderer, own_spec, template, odd=True):
+    """`odd` adds the other APIs' odd cases, which test their conversion more than the template."""
     spec = spec_with(template, own_spec.definition, own_spec.defaults)
     reader = await reader_with(spec)
     rendered = await compare(renderer, reader, CHAT, {"chat_template": template})
@@ -211,7 +212,7 @@ async def compare_template(renderer, own_spec, template):
     reader.add([MODEL], await reader.build(spec))
     for path in (MESSAGES, RESPONSES):
         rendered += await compare(
-            renderer, reader, path, {"chat_template_kwargs": {"chat_template": template}}
+            renderer, reader, path, {"chat_template_kwargs": {"chat_template": template}}, odd
         )
     reader.close()
     assert rendered >= 20
@@ -253,4 +254,4 @@ async def test_public_templates(shared_data, renderer, own_spec):
     assert files
     for file in files:
         print(file.name)
-        await compare_template(renderer, own_spec, file.read_text())
+        await compare_template(renderer, own_spec, file.read_text(), odd="qwen3.6" in file.name)
