@@ -52,6 +52,8 @@ install_cpu() {
     uv_install --editable '.[dev]' --requirement "$VENV/vllm-requirements.txt"
     # One of those brings it along, and vLLM then tries to use it.
     "$VENV/bin/python" -m pip uninstall --quiet --yes triton 2>/dev/null
+    # Compiles its bytecode, which each of the first replicas would do at once. They report any fault.
+    "$VENV/bin/python" -c 'import vllm.entrypoints.cli.serve, vllm.v1.engine.core' >/dev/null 2>&1 || true
 }
 
 install_gpu() {
